@@ -1,0 +1,36 @@
+"""How well a score tells two groups apart.
+
+`positive` holds the scores of the group that should score higher: the in-distribution inputs, or the
+correctly classified ones. So negate a score that rises with uncertainty. Only ranks matter, so scores may
+have any scale, infinities included.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uqkernels.metrics._inputs import Values, as_array, sklearn_metrics
+
+
+def auroc(positive: Values, negative: Values) -> float:
+    """The chance that a positive outscores a negative; ties count half."""
+    return float(sklearn_metrics().roc_auc_score(*_labels_and_ranks(positive, negative)))
+
+
+def aupr(positive: Values, negative: Values) -> float:
+    """Average precision. Chance level is the positives' share, so it depends on the groups' sizes."""
+    return float(sklearn_metrics().average_precision_score(*_labels_and_ranks(positive, negative)))
+
+
+def fpr_at_tpr(positive: Values, negative: Values, tpr: float = 0.95) -> float:
+    """The share of negatives that pass the highest threshold which keeps `tpr` of the positives."""
+    if not 0 < tpr <= 1:
+        raise ValueError(f"tpr must be in (0, 1], got {tpr}")
+    labels, ranks = _labels_and_ranks(positive, negative)
+    false_rates, true_rates, _ = sklearn_metrics().roc_curve(labels, ranks, drop_intermediate=False)
+    return float(false_rates[np.searchsorted(true_rates, tpr)])
+
+
+def _labels_and_ranks(positive: Values, negative: Values) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
+    positives, negatives = as_array("positive", positive).ravel(), as_array("negative", negative).ravel()
+    _, ranks = np.unique(np.concatenate([positives, negatives]), return_inverse=True)
+    return np.arange(len(ranks)) < len(positives), ranks
