@@ -1,0 +1,128 @@
+"""The interface that every method shares, and the small tools for implementing it."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+
+# Batches of (x, target, ...), each passed to a method as `model(*batch)`.
+Loader = Iterable[Sequence[Any]]
+
+RECIPES = ("recommended", "paper")
+
+
+@dataclass(frozen=True)
+class MethodOutput:
+    """A batch's scalar `loss`, and its named `parts`: detached 0-d tensors, ready for logging."""
+
+    loss: Tensor
+    parts: dict[str, Tensor]
+
+
+torch.export.register_dataclass(MethodOutput, serialized_type_name="uqkernels.MethodOutput")
+
+
+class Method(nn.Module):
+    """A model that knows its own loss, optimiser and work between epochs.
+
+    A training loop calls `prepare` once, `model(x, target).loss` for each batch, and `end_epoch` after each
+    pass over the data. `fit` is such a loop.
+    """
+
+    #: Stored in the state_dict. A subclass raises it when its keys change, and converts older ones on load.
+    FORMAT_VERSION: ClassVar[int] = 1
+    format_version: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("format_version", torch.tensor(self.FORMAT_VERSION))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), self.format_version).device
+
+    def forward(self, x: Any, target: Tensor) -> MethodOutput:
+        raise NotImplementedError
+
+    def predict(self, x: Any) -> Any:
+        """The prediction and named scores, in evaluation mode and without changing any state."""
+        raise NotImplementedError
+
+    def prepare(self, train_loader: Loader, val_loader: Loader | None = None) -> None:
+        """Fit whatever must be known before the first step."""
+
+    def end_epoch(self, train_loader: Loader, val_loader: Loader | None = None) -> None:
+        """Do the work that falls between epochs; call it after the last one too."""
+
+    def default_optimizer(self, lr: float | None = None) -> Optimizer:
+        """The optimiser that suits the method; `lr` overrides its rate."""
+        return torch.optim.AdamW(self.parameters(), lr=1e-3 if lr is None else lr)
+
+    def default_scheduler(self, optimizer: Optimizer, total_steps: int) -> LRScheduler | None:
+        """The decay that suits the method, stepped after every batch: a cosine down to zero."""
+        return LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * min(step / total_steps, 1))) / 2)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kw: Any) -> None:
+        key = f"{prefix}format_version"
+        if key in state_dict:
+            if int(state_dict[key]) > self.FORMAT_VERSION:
+                raise ValueError(
+                    f"state_dict has {type(self).__name__} format {int(state_dict[key])}, but this "
+                    f"uqkernels reads formats up to {self.FORMAT_VERSION}; upgrade uqkernels"
+                )
+            state_dict[key] = torch.full_like(state_dict[key], self.FORMAT_VERSION)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kw)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients; every submodule then gets its own mode back."""
+    training = [submodule for submodule in module.modules() if submodule.training]
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for submodule in training:
+            submodule.training = True
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """`value` with every tensor inside its tuples, lists and mappings moved to `device`."""
+    if hasattr(value, "to"):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [to_device(item, device) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return value
+
+
+def batches_on(device: torch.device, loader: Loader, name: str) -> Iterator[Sequence[Any]]:
+    """The batches of the loader called `name`, checked and moved to `device`."""
+    batch = None
+    for batch in loader:
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            size = f" of length {len(batch)}" if isinstance(batch, tuple | list) else ""
+            raise TypeError(f"{name} must yield (x, target) batches, got a {type(batch).__name__}{size}")
+        yield to_device(batch, device)
+    if batch is None:
+        raise ValueError(f"{name} yielded no batches; it must be non-empty and iterable more than once")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_positive_int(**values: object) -> None:
+    for name, value in values.items():
+        if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:
+            raise ValueError(f"{name} must be a positive integer, got {value!r}")

@@ -1,0 +1,92 @@
+"""The file from which `fit` resumes a run."""
+
+import os
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from uqkernels.methods.base import Method
+
+FORMAT_KEY = "uqkernels_checkpoint"
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Run:
+    """Everything that a training run carries from one epoch to the next."""
+
+    method: Method
+    optimizer: Optimizer
+    scheduler: LRScheduler | None
+    loader_generator: torch.Generator | None
+    step: int = 0
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        """Replace `path` atomically: a kill at any moment leaves the old checkpoint or the new one."""
+        device = self.method.device
+        state = {
+            FORMAT_KEY: FORMAT_VERSION,
+            "setup": self._setup(),
+            "model": self.method.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler and self.scheduler.state_dict(),
+            "step": self.step,
+            "history": self.history,
+            "rng": {"cpu": torch.get_rng_state()},
+        }
+        rng: Any = state["rng"]
+        if device.type != "cpu":
+            rng[device.type] = torch.get_device_module(device).get_rng_state(device)
+        if self.loader_generator is not None:
+            rng["loader"] = self.loader_generator.get_state()
+
+        partial = path.with_name(f"{path.name}.partial")
+        with partial.open("wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+    def restore(self, path: Path) -> None:
+        state = _read(path)
+        if state["setup"] != self._setup():
+            raise ValueError(
+                f"checkpoint {path} is from a run of {state['setup']}, but this is {self._setup()}; "
+                "pass another path to start afresh"
+            )
+        self.method.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        self.step, self.history = state["step"], state["history"]
+
+        rng, device = state["rng"], self.method.device
+        torch.set_rng_state(rng["cpu"])
+        if device.type != "cpu" and device.type in rng:
+            torch.get_device_module(device).set_rng_state(rng[device.type], device)
+        if self.loader_generator is not None and "loader" in rng:
+            self.loader_generator.set_state(rng["loader"])
+
+    def _setup(self) -> list[str]:
+        return [
+            type(part).__name__ for part in (self.method, self.optimizer, self.scheduler) if part is not None
+        ]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    foreign = f"checkpoint {path} exists but is not a readable checkpoint of fit; it was left as it is"
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+        raise ValueError(foreign) from error
+    if not isinstance(state, dict) or FORMAT_KEY not in state:
+        raise ValueError(foreign)
+    if state[FORMAT_KEY] > FORMAT_VERSION:
+        raise ValueError(f"checkpoint {path} has format {state[FORMAT_KEY]}; upgrade uqkernels to read it")
+    return state
