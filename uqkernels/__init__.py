@@ -1,0 +1,49 @@
+"""Fused, numerically stable kernels for uncertainty quantification in PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from .backends.selection import active_backend, use_backend
+from .ops.dirichlet import dirichlet_kl, dirichlet_uncertainty, evidential_loss
+from .ops.fisher import fisher8_loss, fisher_precondition, gaussian_nll
+from .ops.jsd import entropy, js_divergence, uncertainty_decomposition
+from .ops.mixture import fisher_proxy, mixture_loss, mixture_target_kl, mixture_uncertainty
+from .ops.results import Decomposition, EvidentialUncertainty
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Decomposition",
+    "EvidentialUncertainty",
+    "active_backend",
+    "dirichlet_kl",
+    "dirichlet_uncertainty",
+    "entropy",
+    "evidential_loss",
+    "fisher8_loss",
+    "fisher_precondition",
+    "fisher_proxy",
+    "fit",
+    "gaussian_nll",
+    "js_divergence",
+    "methods",
+    "metrics",
+    "mixture_loss",
+    "mixture_target_kl",
+    "mixture_uncertainty",
+    "uncertainty_decomposition",
+    "use_backend",
+]
+
+if TYPE_CHECKING:
+    from . import methods, metrics
+    from .methods import fit
+else:
+
+    def __getattr__(name: str) -> object:
+        """The layers above the ops load on first use, to keep the import quick."""
+        if name == "fit":
+            return importlib.import_module(".methods", __name__).fit
+        if name in ("methods", "metrics"):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

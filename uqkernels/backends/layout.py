@@ -1,0 +1,116 @@
+"""Viewing tensors of any rank as rows × members × classes, without copying them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .geometry import Geometry
+from .kernels import Axes, Kernel
+
+ROW_AXES = 3  # enough for a contiguous tensor, wherever its member and class axes are
+_SHORT_RUN = 64  # points; shorter runs fill neither a vector loop nor a warp
+
+
+class View(NamedTuple):
+    """Strides in elements; 0 along an axis that the operand lacks. A float has no dtype."""
+
+    dtype: torch.dtype | None
+    rows: tuple[int, ...] = (0,) * ROW_AXES
+    member: int = 0
+    klass: int = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that a backend needs to know about a pass, except the addresses. None is an absent operand."""
+
+    kernel: Kernel
+    options: dict[str, Any]
+    device: torch.device
+    rows: tuple[int, ...]
+    members: int
+    classes: int
+    inputs: tuple[View | None, ...]
+    outputs: tuple[View | None, ...]  # in a backward pass, their gradients
+    gradients: tuple[View | None, ...]  # of the inputs; empty in a forward pass
+    saved: View  # its member stride steps from slot to slot
+
+
+class Placed(NamedTuple):
+    """An operand's dtype and its stride along every axis of the full shape."""
+
+    dtype: torch.dtype | None
+    strides: tuple[int, ...]
+
+
+def place(geometry: Geometry, axes: Axes, value: Tensor | float | None) -> Placed | None:
+    if value is None:
+        return None
+    strides = [0] * len(geometry.shape)
+    if not isinstance(value, Tensor):
+        return Placed(None, tuple(strides))
+    if value.dim() > 0:
+        for axis, size, stride in zip(geometry.axes(axes), value.shape, value.stride(), strict=True):
+            strides[axis] = stride if size > 1 else 0
+    return Placed(value.dtype, tuple(strides))
+
+
+def _merge(shape: Sequence[int], axes: Sequence[int], operands: list[Placed]) -> list[tuple[int, int]]:
+    """Joins the axes that all operands step through evenly: (size, fastest axis), slowest run first."""
+    first = operands[0].strides
+    runs: list[tuple[int, int]] = []
+    for axis in sorted((a for a in axes if shape[a] > 1), key=lambda a: (first[a] != 0, -first[a])):
+        if runs and all(o.strides[runs[-1][1]] == o.strides[axis] * shape[axis] for o in operands):
+            runs[-1] = (runs[-1][0] * shape[axis], axis)
+        else:
+            runs.append((shape[axis], axis))
+    return runs
+
+
+def describe(
+    kernel: Kernel,
+    options: dict[str, Any],
+    device: torch.device,
+    geometry: Geometry,
+    inputs: Sequence[Placed | None],
+    outputs: Sequence[Placed | None],
+    gradients: Sequence[Placed | None] = (),
+) -> Call | None:
+    """None if the operands' strides have too little in common to be read in place."""
+    slot = place(geometry, Axes.ROW, torch.empty(geometry.shape_of(Axes.ROW), device="meta"))
+    assert slot is not None
+    operands = [o for o in (*inputs, *outputs, *gradients, slot) if o is not None]
+    rows = _merge(geometry.shape, geometry.row_axes, operands)
+    classes = _merge(geometry.shape, geometry.class_axes, operands)
+    if len(rows) > ROW_AXES or len(classes) > 2:
+        return None
+    members = [] if geometry.member_axis is None else [(geometry.members, geometry.member_axis)]
+    if len(classes) == 2:
+        # A pointwise kernel has no members, so that axis is free to carry a second run of points.
+        members = [classes.pop(1 if classes[1][0] < min(_SHORT_RUN, classes[0][0]) else 0)]
+    runs: list[tuple[int, int | None]] = [(1, None)] * (ROW_AXES - len(rows))
+    runs += [*rows, *(members or [(1, None)]), *(classes or [(1, None)])]
+
+    def view(operand: Placed) -> View:
+        *row_strides, member, klass = (0 if axis is None else operand.strides[axis] for _, axis in runs)
+        return View(operand.dtype, tuple(row_strides), member, klass)
+
+    def views(group: Sequence[Placed | None]) -> tuple[View | None, ...]:
+        return tuple(None if operand is None else view(operand) for operand in group)
+
+    sizes = [size for size, _ in runs]
+    return Call(
+        kernel,
+        options,
+        device,
+        rows=tuple(sizes[:ROW_AXES]),
+        members=sizes[-2],
+        classes=sizes[-1],
+        inputs=views(inputs),
+        outputs=views(outputs),
+        gradients=views(gradients),
+        saved=view(slot)._replace(dtype=torch.float32, member=geometry.rows),
+    )

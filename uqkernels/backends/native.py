@@ -1,0 +1,107 @@
+"""The compiled backends. They take addresses, so every operand has been checked before it gets here."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .kernels import Value
+from .layout import Call, View
+from .plan import Launch
+
+
+class Unavailable(RuntimeError):
+    """A backend cannot run here; the message says why."""
+
+
+def load_extension(name: str, needs: str) -> ModuleType:
+    qualified = f"{__package__.rpartition('.')[0]}.{name}"
+    try:
+        return importlib.import_module(qualified)
+    except ModuleNotFoundError:
+        root = Path(__file__).parents[2]
+        if (root / "csrc").is_dir():
+            raise Unavailable(
+                f"uqkernels was imported from the source tree {root}, where {name} is not built and which "
+                f"hides any installed copy: run `pip install -e .` there (needs {needs}), or start Python "
+                "in another folder"
+            ) from None
+        raise Unavailable(f"{qualified} was not built: the install found no {needs}") from None
+    except ImportError as error:
+        raise Unavailable(f"{qualified} does not load: {error}") from None
+
+
+def _described(view: View | None) -> tuple | None:
+    return None if view is None else (str(view.dtype).removeprefix("torch."), *view[1:])
+
+
+def _bind(module: ModuleType, call: Call) -> Any:
+    return module.Kernel(
+        call.kernel.name,
+        (call.rows, call.members, call.classes),
+        (call.kernel.row_slots, call.kernel.member_slots),
+        [[_described(view) for view in group] for group in (call.inputs, call.outputs, call.gradients)],
+        _described(call.saved),
+        call.options,
+    )
+
+
+def _addresses(values: Sequence[Value]) -> list[float | None]:
+    return [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.module = load_extension("_cpu", "C++ compiler")
+
+    def describe(self) -> str:
+        return f"{self.module.instruction_set()}, {torch.get_num_threads()} threads"
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type != "cpu":
+            raise Unavailable(f"it does not take tensors on {device}")
+
+    def prepare(self, call: Call) -> Launch:
+        run = _bind(self.module, call).run
+        return lambda values: run(_addresses(values), torch.get_num_threads())
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(self) -> None:
+        self.module = self._load()
+
+    def describe(self) -> str:
+        return f"CUDA {self.module.toolkit_version()}"
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type != "cuda" or torch.version.hip:
+            raise Unavailable(f"it needs tensors on an NVIDIA GPU, and these are on {device}")
+        problem = self.module.problem(device.index or 0)
+        if problem:
+            raise Unavailable(problem)
+
+    def prepare(self, call: Call) -> Launch:
+        kernel, device = _bind(self.module, call), call.device
+        workspace_size = kernel.workspace_size(device.index or 0)
+
+        def launch(values: Sequence[Value]) -> bool:
+            # From torch's allocator, which knows about streams and graph capture.
+            workspace = torch.empty(workspace_size, dtype=torch.uint8, device=device)
+            kernel.run(_addresses(values), workspace.data_ptr(), device.index or 0, self._stream(device))
+            return False
+
+        return launch
+
+    def _load(self) -> ModuleType:
+        return load_extension("_cuda", "nvcc")
+
+    def _stream(self, device: torch.device) -> int:
+        return torch.cuda.current_stream(device).cuda_stream

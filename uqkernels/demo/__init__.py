@@ -1,0 +1,1 @@
+"""`python -m uqkernels demo`: small real models, trained through the fused ops."""

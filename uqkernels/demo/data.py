@@ -1,0 +1,53 @@
+"""The demo's data, from the sets that scikit-learn ships."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from sklearn.datasets import load_diabetes, load_digits
+from torch import Tensor
+
+KNOWN_DIGITS = 7
+
+
+class Split(NamedTuple):
+    x: Tensor
+    y: Tensor
+
+
+class Digits(NamedTuple):
+    """Digits 0 to 6 as 64 pixels in [0, 1]; `unseen` holds the images of 7, 8 and 9."""
+
+    train: Split
+    validation: Split
+    test: Split
+    unseen: Tensor
+
+
+class Diabetes(NamedTuple):
+    """Ten features, standardised by the training set; the target is in its own units."""
+
+    train: Split
+    validation: Split
+    test: Split
+
+
+def _split(x: Tensor, y: Tensor) -> list[Split]:
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    return [Split(x[part], y[part]) for part in order.tensor_split([int(0.6 * len(x)), int(0.75 * len(x))])]
+
+
+@cache
+def digits() -> Digits:
+    pixels, labels = load_digits(return_X_y=True)
+    x, y = torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(labels)
+    known = y < KNOWN_DIGITS
+    train, validation, test = _split(x[known], y[known])
+    return Digits(train, validation, test, unseen=x[~known])
+
+
+@cache
+def diabetes() -> Diabetes:
+    splits = _split(*(torch.tensor(array, dtype=torch.float32) for array in load_diabetes(return_X_y=True)))
+    deviation, mean = torch.std_mean(splits[0].x, 0)
+    return Diabetes(*(Split((x - mean) / deviation, y) for x, y in splits))

@@ -1,0 +1,116 @@
+"""Registers each kernel as `torch.ops.uqkernels.<name>` and `<name>_backward`, for compile and export."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from ..backends.geometry import Geometry, empty_outputs
+from ..backends.kernels import KERNELS, Kernel, Kind, Options, Value
+from ..backends.plan import Plan
+from .autograd import call, first_order_only
+from .plans import plan_for
+
+_OPTION_TYPES = {
+    "int": ("dim", "ignore_index"),
+    "int?": ("member_dim", "output_dim"),
+    "float": ("clip", "beta", "concentration"),
+    "str": ("activation", "data_term", "normalize", "reduction"),
+    "bool": ("kl_mask_target", "reverse", "return_probs", "from_logits", "full"),
+}
+_library = torch.library.Library("uqkernels", "DEF")
+
+
+class Dispatched:
+    """The two passes as calls of the registered ops. The forward one returns the saved numbers last."""
+
+    def __init__(self, kernel: Kernel, options: Options, backend: str) -> None:
+        self.kernel, self.options, self.backend = kernel, options, backend
+
+    def forward(self, inputs: tuple[Value, ...]) -> tuple[list[Tensor], Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            results = getattr(torch.ops.uqkernels, self.kernel.name)(*inputs, *self.options, self.backend)
+        return results, results[-1]
+
+    def backward(
+        self,
+        inputs: tuple[Value, ...],
+        saved: Tensor,
+        upstream: Sequence[Tensor | None],
+        needed: tuple[bool, ...],
+    ) -> list[Tensor | None]:
+        op = getattr(torch.ops.uqkernels, f"{self.kernel.name}_backward")
+        found = iter(op(*inputs, *self.options, self.backend, saved, upstream[:-1], needed))
+        return [next(found) if need else None for need in needed]
+
+
+def _unpack(kernel: Kernel, args: tuple) -> tuple[tuple[Value, ...], Options, str]:
+    count = len(kernel.inputs)
+    return args[:count], args[count:-1], args[-1]
+
+
+def _fused_plan(kernel: Kernel, inputs: tuple[Value, ...], options: Options, backend: str) -> Plan:
+    plan = plan_for(kernel, inputs, options, backend)
+    if not isinstance(plan, Plan):
+        raise RuntimeError(
+            f"this graph was traced for a fused {kernel.name}, but no backend can serve it here"
+        )
+    return plan
+
+
+def _forward(kernel: Kernel, *args: Any) -> list[Tensor]:
+    inputs, options, backend = _unpack(kernel, args)
+    outputs, saved = _fused_plan(kernel, inputs, options, backend).forward(inputs)
+    return [*outputs, saved]
+
+
+def _fake_forward(kernel: Kernel, *args: Any) -> list[Tensor]:
+    inputs, options, _ = _unpack(kernel, args)
+    return empty_outputs(kernel, Geometry.of(kernel, inputs, options), cast(Tensor, inputs[0]), options)
+
+
+def _differentiable_forward(kernel: Kernel, *args: Any) -> list[Tensor]:
+    inputs, options, backend = _unpack(kernel, args)
+    return list(call(Dispatched(kernel, options, backend), inputs))
+
+
+def _backward(kernel: Kernel, *args: Any) -> list[Tensor]:
+    saved, upstream, needed = args[-3:]
+    inputs, options, backend = _unpack(kernel, args[:-3])
+    plan = _fused_plan(kernel, inputs, options, backend)
+    plan.check_backward(inputs, saved, upstream, needed)
+    return [x for x in plan.backward(inputs, saved, upstream, tuple(needed)) if x is not None]
+
+
+def _fake_backward(kernel: Kernel, *args: Any) -> list[Tensor]:
+    return [torch.empty_like(x) for x, need in zip(args, args[-1], strict=False) if need]
+
+
+def _differentiable_backward(kernel: Kernel, *args: Any) -> list[Tensor]:
+    with torch._C._AutoDispatchBelowAutograd():
+        gradients = getattr(torch.ops.uqkernels, f"{kernel.name}_backward")(*args)
+    return first_order_only(kernel, gradients, [*args[: len(kernel.inputs)], *args[-2]])
+
+
+def _register(kernel: Kernel) -> None:
+    types = {name: kind for kind, names in _OPTION_TYPES.items() for name in names}
+    tensors = [f"Tensor{'?' if operand.optional else ''} {operand.name}" for operand in kernel.inputs]
+    arguments = ", ".join([*tensors, *(f"{types[name]} {name}" for name in kernel.options), "str backend"])
+    name = kernel.name
+    _library.define(f"{name}({arguments}) -> Tensor[]")
+    _library.impl(name, partial(_forward, kernel), "CompositeExplicitAutograd")
+    _library.impl(name, partial(_differentiable_forward, kernel), "Autograd")
+    torch.library.register_fake(f"uqkernels::{name}", partial(_fake_forward, kernel), lib=_library)
+    if kernel.inputs[0].kind is not Kind.DIFFERENTIABLE:
+        return
+    name += "_backward"
+    _library.define(f"{name}({arguments}, Tensor saved, Tensor?[] upstream, bool[] needed) -> Tensor[]")
+    _library.impl(name, partial(_backward, kernel), "CompositeExplicitAutograd")
+    _library.impl(name, partial(_differentiable_backward, kernel), "Autograd")
+    torch.library.register_fake(f"uqkernels::{name}", partial(_fake_backward, kernel), lib=_library)
+
+
+for _kernel in KERNELS:
+    _register(_kernel)

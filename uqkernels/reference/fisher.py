@@ -1,0 +1,59 @@
+"""Gaussian likelihoods and their Fisher-preconditioned gradients.
+
+The last axis runs over the points that share a norm.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .rows import blank
+
+
+def _residuals(
+    mean: Tensor, log_var: Tensor, target: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Which points count, and their log variance, residual and squared standardised residual."""
+    counts = torch.ones_like(mean, dtype=torch.bool) if mask is None else mask
+    log_var, residual = blank(counts, log_var), blank(counts, mean - target)
+    return counts, log_var, residual, (residual * (-log_var / 2).exp()).square()
+
+
+def _unit(x: Tensor, dim: int) -> Tensor:
+    if x.shape[dim] == 0:
+        return x
+    largest = x.abs().amax(dim, keepdim=True)
+    x = x / torch.where(largest == 0, 1.0, largest)
+    return x / torch.linalg.vector_norm(x, dim=dim, keepdim=True).clamp(min=1)
+
+
+def fisher_precondition(
+    mean: Tensor, log_var: Tensor, target: Tensor, mask: Tensor | None, *, normalize: str
+) -> tuple[Tensor, Tensor]:
+    counts, _, residual, squared = _residuals(mean, log_var, target, mask)
+    signals = torch.where(counts, torch.stack([residual, 1 - squared]), 0.0)
+    if normalize != "none":
+        signals = torch.where(counts, _unit(signals, -1 if normalize == "batch" else 0), 0.0)
+    return signals[0], signals[1]
+
+
+def gaussian_nll(
+    mean: Tensor, log_var: Tensor, target: Tensor, mask: Tensor | None, *, beta: float, full: bool
+) -> tuple[Tensor, Tensor]:
+    counts, log_var, _, squared = _residuals(mean, log_var, target, mask)
+    nll = (log_var + squared + (math.log(2 * math.pi) if full else 0.0)) / 2
+    if beta != 0:
+        nll = nll * (beta * log_var.detach()).exp()
+    return torch.where(counts, nll, 0.0), counts.to(nll.dtype)
+
+
+def fisher8_loss(
+    mean: Tensor, log_var: Tensor, target: Tensor, mask: Tensor | None, *, normalize: str, full: bool
+) -> tuple[Tensor, Tensor]:
+    nll, counts = gaussian_nll(mean.detach(), log_var.detach(), target, mask, beta=0.0, full=full)
+    signals = fisher_precondition(mean.detach(), log_var.detach(), target, mask, normalize=normalize)
+    # Each term is zero in value and has its signal as gradient; the count undoes the mean's division.
+    for x, signal in zip((mean, log_var), signals, strict=True):
+        nll = nll + torch.where(counts > 0, x - x.detach(), 0.0) * signal * counts.sum()
+    return nll, counts

@@ -1,0 +1,108 @@
+"""Mixtures of Dirichlet heads."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .dirichlet import concentration_of, gated, kl_between, kl_penalty, log_loss, normalized
+from .rows import Labels, blank, blank_optional, member_weights, mix, nan_unless
+from .special import categorical_kl, g, never_negative, shannon_entropy
+
+
+def _heads(
+    logits: Tensor,
+    member_scale: Tensor | None,
+    scale: Tensor | None,
+    prior: Tensor,
+    activation: str,
+    clip: float,
+    counts: Tensor | None = None,
+) -> Tensor:
+    """Every head's concentrations, [..., K, C]."""
+    if counts is not None:
+        logits = blank(counts, logits)
+        member_scale, scale = blank_optional(counts, member_scale), blank_optional(counts, scale)
+    if member_scale is not None:
+        absent = logits == -math.inf
+        logits = torch.where(absent, -math.inf, torch.where(absent, 0.0, logits) * member_scale.unsqueeze(-1))
+    return concentration_of(logits, scale, prior, activation, clip)
+
+
+def mixture_loss(
+    logits: Tensor,
+    scale: Tensor | None,
+    prior: Tensor,
+    member_scale: Tensor | None,
+    weights: Tensor | None,
+    gate: Tensor | None,
+    target: Tensor,
+    kl_weight: Tensor,
+    *,
+    activation: str,
+    clip: float,
+    kl_mask_target: bool,
+    ignore_index: int,
+) -> tuple[Tensor, Tensor]:
+    labels = Labels.of(target, logits.shape[-1], ignore_index)
+    alpha = _heads(logits, member_scale, scale, prior, activation, clip, labels.counts)
+    if weights is not None:
+        weights = blank(labels.counts, weights.expand(alpha.shape[:-1]))
+    w = member_weights(weights, alpha)
+    p = gated(mix(w, normalized(alpha)), blank_optional(labels.counts, gate))
+    penalty = kl_penalty(alpha, labels.one_hot.unsqueeze(-2), kl_weight, kl_mask_target)
+    return labels.finish(log_loss(labels.one_hot, p) + (w * penalty).sum(-1))
+
+
+def mixture_target_kl(
+    logits: Tensor,
+    scale: Tensor | None,
+    prior: Tensor,
+    member_scale: Tensor | None,
+    target: Tensor,
+    *,
+    activation: str,
+    clip: float,
+    concentration: float,
+    reverse: bool,
+    ignore_index: int,
+) -> tuple[Tensor, Tensor]:
+    labels = Labels.of(target, logits.shape[-1], ignore_index)
+    alpha = _heads(logits, member_scale, scale, prior, activation, clip, labels.counts)
+    wanted = 1 + (concentration - 1) * labels.one_hot.unsqueeze(-2).to(alpha.dtype)
+    return labels.finish((kl_between(alpha, wanted) if reverse else kl_between(wanted, alpha)).mean(-1))
+
+
+def mixture_uncertainty(
+    logits: Tensor,
+    scale: Tensor | None,
+    prior: Tensor,
+    member_scale: Tensor | None,
+    weights: Tensor | None,
+    gate: Tensor | None,
+    *,
+    activation: str,
+    clip: float,
+) -> tuple[Tensor, ...]:
+    alpha = _heads(logits, member_scale, scale, prior, activation, clip)
+    w, p, strengths = member_weights(weights, alpha), normalized(alpha), alpha.sum(-1)
+    mean = mix(w, p)
+    probs = gated(mean, gate)
+    information = (g(alpha).sum(-1) - g(strengths)) / strengths
+    epistemic = never_negative((w * (categorical_kl(p, mean.unsqueeze(-2)) + information)).sum(-1))
+    total = shannon_entropy(mean)
+    strength = (w * strengths).sum(-1)
+    confidence, prediction = probs.detach().max(-1)
+    valid = ~confidence.isnan()
+    vacuity = logits.shape[-1] * prior / strength
+    scores = (shannon_entropy(probs), total, never_negative(total - epistemic), epistemic, strength, vacuity)
+    return (prediction * valid, confidence, *(nan_unless(valid, score) for score in scores), probs)
+
+
+def fisher_proxy(logits: Tensor, target: Tensor | None, *, ignore_index: int) -> tuple[Tensor]:
+    if target is None:
+        target, ignore_index = logits.sum(-2).argmax(-1), -1
+    labels = Labels.of(target, logits.shape[-1], ignore_index)
+    distance = (labels.one_hot.unsqueeze(-2).to(logits.dtype) - logits.softmax(-1)).square().sum(-1)
+    valid = labels.in_range & ~distance.isnan().any(-1)
+    return (torch.where(labels.counts.unsqueeze(-1), nan_unless(valid.unsqueeze(-1), distance), 0.0),)
