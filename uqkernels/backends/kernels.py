@@ -95,7 +95,7 @@ DIRICHLET_PAIR_KL = Kernel(
     (Operand("alpha", Axes.ALL), Operand("other", Axes.ALL, shared_axes=Axes.CLASS)),
     _per_row("kl"),
     ("dim",),
-    row_slots=10,
+    row_slots=9,
 )
 EVIDENTIAL_LOSS = Kernel(
     "evidential_loss",
@@ -123,7 +123,7 @@ MIXTURE_TARGET_KL = Kernel(
     (*_HEADS, _TARGET),
     _per_row("loss"),
     ("dim", "member_dim", "activation", "clip", "concentration", "reverse", "ignore_index", "reduction"),
-    member_slots=10,
+    member_slots=9,
 )
 MIXTURE_UNCERTAINTY = Kernel(
     "mixture_uncertainty",
@@ -136,7 +136,7 @@ MIXTURE_UNCERTAINTY = Kernel(
     ),
     ("dim", "member_dim", "activation", "clip", "return_probs"),
     row_slots=3,
-    member_slots=5,
+    member_slots=6,
 )
 FISHER_PROXY = Kernel(
     "fisher_proxy",

@@ -21,6 +21,7 @@ class View(NamedTuple):
     rows: tuple[int, ...] = (0,) * ROW_AXES
     member: int = 0
     klass: int = 0
+    per_class: bool = False  # has the class axis, even if with stride 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Placed(NamedTuple):
 
     dtype: torch.dtype | None
     strides: tuple[int, ...]
+    per_class: bool
 
 
 def place(geometry: Geometry, axes: Axes, value: Tensor | float | None) -> Placed | None:
@@ -51,11 +53,11 @@ def place(geometry: Geometry, axes: Axes, value: Tensor | float | None) -> Place
         return None
     strides = [0] * len(geometry.shape)
     if not isinstance(value, Tensor):
-        return Placed(None, tuple(strides))
+        return Placed(None, tuple(strides), False)
     if value.dim() > 0:
         for axis, size, stride in zip(geometry.axes(axes), value.shape, value.stride(), strict=True):
             strides[axis] = stride if size > 1 else 0
-    return Placed(value.dtype, tuple(strides))
+    return Placed(value.dtype, tuple(strides), axes.value[2] and value.dim() == len(geometry.axes(axes)))
 
 
 def _merge(shape: Sequence[int], axes: Sequence[int], operands: list[Placed]) -> list[tuple[int, int]]:
@@ -96,7 +98,7 @@ def describe(
 
     def view(operand: Placed) -> View:
         *row_strides, member, klass = (0 if axis is None else operand.strides[axis] for _, axis in runs)
-        return View(operand.dtype, tuple(row_strides), member, klass)
+        return View(operand.dtype, tuple(row_strides), member, klass, operand.per_class)
 
     def views(group: Sequence[Placed | None]) -> tuple[View | None, ...]:
         return tuple(None if operand is None else view(operand) for operand in group)

@@ -1,0 +1,104 @@
+// One pass of one kernel, as plain data: all that crosses from Python to a schedule.
+#pragma once
+
+#include <stdint.h>
+
+#include "math/portability.h"
+
+namespace uq {
+
+enum class Dtype : uint8_t {
+  kAbsent,
+  kNumber,  // a Python float, held in View::number
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kUint8,  // also bool
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+};
+
+UQ_FN constexpr int size_of(Dtype dtype) {
+  if (dtype == Dtype::kInt64) return 8;
+  if (dtype == Dtype::kUint8 || dtype == Dtype::kInt8) return 1;
+  return dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16 || dtype == Dtype::kInt16 ? 2 : 4;
+}
+
+constexpr int kRowAxes = 3;
+
+// An operand as rows × members × classes. Strides are in bytes, and 0 along an axis that it lacks.
+struct View {
+  char* data;
+  int64_t row[kRowAxes], member, klass;
+  float number;
+  Dtype dtype;
+  bool per_class;  // read or written inside sweeps
+
+  UQ_FN bool present() const { return dtype != Dtype::kAbsent; }
+  UQ_FN bool in_memory() const { return dtype > Dtype::kNumber; }
+};
+
+// Operands are numbered: inputs, outputs (in a backward pass, their gradients), the inputs' gradients.
+constexpr int kFirstOutput = 8;
+constexpr int kFirstGradient = kFirstOutput + 9;
+constexpr int kOperands = kFirstGradient + kFirstOutput;
+UQ_FN constexpr int gradient(int input) { return kFirstGradient + input; }
+
+enum class Activation { kExp, kSoftplus, kRelu, kIdentity };
+enum class DataTerm { kLog, kBrier, kMse, kDigamma };
+enum class Normalize { kBatch, kPoint, kNone };
+enum class Reduction { kNone, kMean, kSum };
+
+struct Options {
+  Activation activation;
+  DataTerm data_term;
+  Normalize normalize;
+  Reduction reduction;
+  int64_t ignore_index;
+  float clip, beta, beta_complement, concentration;
+  float uniform_kl_constant;  // (C - 1) ln C - ln Γ(C) - C + 1, which needs double
+  bool kl_mask_target, reverse, from_logits, full;
+};
+
+struct Call {
+  int64_t rows[kRowAxes], members, classes;
+  Options options;
+  View operands[kOperands];
+  View saved;  // its member stride steps from slot to slot
+  int slots;
+  bool backward;
+  float* total;        // a reducing forward pass writes its result here,
+  float* mean_factor;  // and here what the backward pass multiplies the upstream gradient by
+
+  UQ_FN int64_t row_count() const { return rows[0] * rows[1] * rows[2]; }
+  UQ_FN bool writes(int operand) const { return operand >= (backward ? kFirstGradient : kFirstOutput); }
+};
+
+// Ends a reducing forward pass. A mean over nothing is 0.
+template <class Real>
+UQ_FN void write_total(const Call& call, Real total, Real weight) {
+  const bool mean = call.options.reduction == Reduction::kMean;
+  const Real factor = !mean ? 1 : weight == 0 ? 0 : 1 / weight;
+  *call.total = float(total * factor);
+  *call.mean_factor = float(factor);
+}
+
+// Labels travel as floats: a class, kIgnored, or NaN if out of range.
+constexpr float kIgnored = -1;
+
+UQ_FN float to_label(const Call& call, int64_t value) {
+  if (value == call.options.ignore_index) return kIgnored;
+  return uint64_t(value) < uint64_t(call.classes) ? float(int32_t(value)) : kNaN;
+}
+
+UQ_FN int64_t read_integer(const char* address, Dtype dtype) {
+  if (dtype == Dtype::kInt64) return *reinterpret_cast<const int64_t*>(address);
+  if (dtype == Dtype::kInt32) return *reinterpret_cast<const int32_t*>(address);
+  if (dtype == Dtype::kInt16) return *reinterpret_cast<const int16_t*>(address);
+  if (dtype == Dtype::kInt8) return *reinterpret_cast<const int8_t*>(address);
+  return *reinterpret_cast<const uint8_t*>(address);
+}
+
+}  // namespace uq

@@ -1,0 +1,154 @@
+// Chooses a schedule and deals the rows out to threads. Compiled once for each instruction set, with
+// UQ_LAUNCH as its name; so it uses nothing from the C++ library, whose inline code the copies would share.
+#include "cpu/launch.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "cpu/row.h"
+
+namespace uq {
+namespace {
+
+constexpr int64_t kNarrowRow = 8 * kLanes;       // classes; transposing wider rows costs more than it saves
+constexpr int64_t kElementsPerThread = 1 << 13;  // less is done before a thread wakes
+constexpr int kMostChunks = 256;
+
+using Pass = void (*)(Worker&);
+
+template <class Op, bool kBackward, Direction kDirection>
+__attribute__((flatten)) void pass(Worker& worker) {
+  CpuRow<kDirection> row(worker);
+  run_pass<Op, kBackward>(row);
+}
+
+struct Entry {
+  OpInfo info;
+  Pass passes[2][2];  // by backward, then by direction
+};
+
+template <class... Ops>
+const Entry& entry(OpList<Ops...>, int op) {
+  static constexpr Entry kEntries[] = {
+      {kInfoOf<Ops>,
+       {{pass<Ops, false, Direction::kAlong>, pass<Ops, false, Direction::kAcross>},
+        {pass<Ops, true, Direction::kAlong>, pass<Ops, true, Direction::kAcross>}}}...};
+  return kEntries[op];
+}
+
+// Subnormal numbers are far below the accuracy of any result, and slow some processors a hundredfold.
+class FlushSubnormals {
+#if defined(__SSE2__)
+  const unsigned previous_ = _mm_getcsr();
+
+ public:
+  FlushSubnormals() { _mm_setcsr(previous_ | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(previous_); }
+#endif
+};
+
+template <class T>
+void swap(T& a, T& b) {
+  const T first = a;
+  a = b, b = first;
+}
+
+// Lanes across rows stay within the innermost row axis, so a short one gives way to the longest.
+void lengthen_inner_rows(Call& call) {
+  const int longest = call.rows[0] > call.rows[1] ? 0 : 1;
+  if (2 * call.rows[2] >= kLanes || call.rows[longest] <= call.rows[2]) return;
+  swap(call.rows[longest], call.rows[2]);
+  swap(call.saved.row[longest], call.saved.row[2]);
+  for (View& view : call.operands) swap(view.row[longest], view.row[2]);
+}
+
+Direction direction_for(const Call& call) {
+  const View& first = call.operands[0];
+  const int size = size_of(first.dtype);
+  const int64_t rows = call.rows[2] < kLanes ? call.rows[2] : kLanes;
+  if (first.klass != size && first.row[2] == size) return Direction::kAcross;
+  const bool narrow = call.classes * kLanes <= kNarrowRow * rows && call.members * call.classes <= 1 << 14;
+  return rows > 1 && narrow ? Direction::kAcross : Direction::kAlong;
+}
+
+double sum_lanes(const Compensated<Vec>& sum) {
+  const Vec lanes = sum.value();
+  double total = 0;
+  for (int i = 0; i < kLanes; ++i) total += lanes.v[i];
+  return total;
+}
+
+// The chunks do not depend on the threads that take them, so neither does the total.
+struct Job {
+  const Call& call;
+  const Entry& op;
+  Direction direction;
+  int64_t units;
+  int chunks;
+  Vec* mailboxes;  // set if the threads share each row
+  int next_chunk = 0, failures = 0;
+  double totals[kMostChunks], weights[kMostChunks];
+
+  Job(const Call& call, const Entry& op, Direction direction) : call(call), op(op), direction(direction) {}
+
+  void fail(Status status) { __atomic_fetch_or(&failures, int(status), __ATOMIC_RELAXED); }
+
+  void work(int rank, int threads) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    Worker worker(call, op.info, direction);
+    if (!worker.has_memory()) fail(Status::kOutOfMemory);
+    if (mailboxes) {
+      worker.team = {rank, threads, mailboxes};
+#pragma omp barrier
+    }
+    if (__atomic_load_n(&failures, __ATOMIC_RELAXED) & int(Status::kOutOfMemory)) return;
+    for (int turn = 0;; ++turn) {
+      const int chunk = mailboxes ? turn : __atomic_fetch_add(&next_chunk, 1, __ATOMIC_RELAXED);
+      if (chunk >= chunks) break;
+      worker.total = worker.weight = {};
+      worker.run(op.passes[call.backward][int(direction)], units * chunk / chunks, units * (chunk + 1) / chunks);
+      if (worker.team.rank == 0) totals[chunk] = sum_lanes(worker.total), weights[chunk] = sum_lanes(worker.weight);
+    }
+    if (worker.saw_bad_label) fail(Status::kBadLabel);
+  }
+};
+
+int64_t bounded(int64_t x, int64_t most) { return x < 1 ? 1 : x > most ? most : x; }
+
+}  // namespace
+
+Status UQ_LAUNCH(int op, const Call& given, int threads) {
+  Call call = given;
+  lengthen_inner_rows(call);
+  Job job(call, entry(AllOps{}, op), direction_for(call));
+  const int width = job.direction == Direction::kAcross ? kLanes : 1;
+  const int64_t elements = call.row_count() * call.members * call.classes;
+  job.units = call.rows[0] * call.rows[1] * ((call.rows[2] + width - 1) / width);
+  job.chunks = int(bounded(bounded(elements / kElementsPerThread, job.units), kMostChunks));
+  threads = int(bounded(elements / kElementsPerThread, threads));
+  const int team = int(bounded(call.classes / kElementsPerThread, threads));
+  const bool split = width == 1 && job.units < 4 * threads && job.units % threads != 0 && team > job.units / 2;
+  threads = split && team > 1 ? team : int(bounded(job.units, threads));
+  job.mailboxes = nullptr;
+#ifdef _OPENMP
+  if (threads > 1) {
+    Vec mailboxes[2 * threads];
+    if (split && team > 1) job.mailboxes = mailboxes;
+#pragma omp parallel num_threads(threads)
+    job.work(omp_get_thread_num(), omp_get_num_threads());
+  } else
+#endif
+  {
+    job.work(0, 1);
+  }
+  if (job.failures) return job.failures == int(Status::kBadLabel) ? Status::kBadLabel : Status::kOutOfMemory;
+  if (call.total) {
+    double total = 0, weight = 0;
+    for (int chunk = 0; chunk < job.chunks; ++chunk) total += job.totals[chunk], weight += job.weights[chunk];
+    write_total(call, total, weight);
+  }
+  return Status::kDone;
+}
+
+}  // namespace uq

@@ -1,0 +1,209 @@
+// Moving a register's worth of any type to and from memory. Lanes past the end read as 1.
+#pragma once
+
+#include "call.h"
+#include "cpu/vector.h"
+
+namespace uq {
+namespace {
+
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+UQ_FN Vec from_bfloat16(Halves x) {
+#if defined(__AVX512F__)
+  return Floats(Bits(_mm512_cvtepu16_epi32(__m256i(x))) << 16);
+#elif defined(__AVX2__)
+  return Floats(Bits(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
+#else
+  return Floats(__builtin_convertvector(x, Bits) << 16);
+#endif
+}
+
+UQ_FN Halves to_bfloat16(Vec x) {
+  const Bits bits = Bits(select(x == x, x, kNaN).v);
+  return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Halves);
+}
+
+#if defined(__AVX512F__)
+
+UQ_FN Vec from_float16(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
+UQ_FN Halves to_float16(Vec x) { return Halves(_mm512_cvtps_ph(x.v, _MM_FROUND_NO_EXC)); }
+
+#elif defined(__AVX2__)
+
+UQ_FN Vec from_float16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
+UQ_FN Halves to_float16(Vec x) { return Halves(_mm256_cvtps_ph(x.v, _MM_FROUND_NO_EXC)); }
+
+#else
+
+UQ_FN Vec from_float16(Halves x) {
+  const Bits bits = __builtin_convertvector(x, Bits), magnitude = bits & 0x7fff;
+  const Bits normal = (magnitude << 13) + (112 << 23);
+  const Bits subnormal = Bits(__builtin_convertvector(Ints(magnitude), Floats) * 0x1p-24f);
+  const Bits value = magnitude >= 0x7c00 ? normal + (112 << 23) : magnitude < 0x400 ? subnormal : normal;
+  return Floats(value | (bits & 0x8000) << 16);
+}
+
+UQ_FN Halves to_float16(Vec x) {
+  const Bits magnitude = Bits(abs(x).v);
+  const Bits normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  const Bits subnormal = Bits((abs(x) + 0.5f).v) - (126 << 23);  // the sum rounds at 2^-24
+  const Bits special = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  const Bits value = magnitude >= (143 << 23) ? special : magnitude < (113 << 23) ? subnormal : normal;
+  return __builtin_convertvector(value | (Bits(x.v) >> 16 & 0x8000), Halves);
+}
+
+#endif
+
+// The first `count` lanes are in use.
+struct Lanes {
+  int count;
+  Mask mask;
+
+  UQ_FN explicit Lanes(int count) : count(count), mask(first_lanes(count)) {}
+};
+
+// How an operand lies from lane to lane.
+struct Spacing {
+  enum Mode : uint8_t { kFloat32, kBfloat16, kFloat16, kUint8, kRepeated, kScattered };
+  int64_t step;
+  Dtype dtype;
+  Mode mode;
+
+  Spacing() = default;
+  UQ_FN Spacing(Dtype dtype, int64_t step) : step(step), dtype(dtype), mode(kScattered) {
+    if (step == 0 && dtype == Dtype::kFloat32) mode = kRepeated;
+    if (step == size_of(dtype) && dtype <= Dtype::kUint8) mode = Mode(int(dtype) - int(Dtype::kFloat32));
+  }
+};
+
+template <class T>
+UQ_FN T read_unaligned(const char* address) {
+  T value;
+  __builtin_memcpy(&value, address, sizeof value);
+  return value;
+}
+
+__attribute__((noinline)) Vec gather(const char* address, int64_t step, Dtype dtype, int count) {
+  Vec values = 1.0f;
+  if (size_of(dtype) == 2) {
+    Halves halves{};
+    for (int i = 0; i < count; ++i) halves[i] = read_unaligned<uint16_t>(address + i * step);
+    values = dtype == Dtype::kBfloat16 ? from_bfloat16(halves) : from_float16(halves);
+    return select(first_lanes(count), values, 1.0f);
+  }
+  for (int i = 0; i < count; ++i) {
+    values.v[i] = dtype == Dtype::kUint8 ? address[i * step] != 0 : read_unaligned<float>(address + i * step);
+  }
+  return values;
+}
+
+__attribute__((noinline)) void scatter(char* address, int64_t step, Dtype dtype, int count, Vec values) {
+  if (dtype == Dtype::kFloat32) {
+    for (int i = 0; i < count; ++i) *reinterpret_cast<float*>(address + i * step) = values.v[i];
+    return;
+  }
+  const Halves halves = dtype == Dtype::kBfloat16 ? to_bfloat16(values) : to_float16(values);
+  for (int i = 0; i < count; ++i) *reinterpret_cast<uint16_t*>(address + i * step) = halves[i];
+}
+
+#define UQ_LIKELY(condition) __builtin_expect(bool(condition), 1)
+#define UQ_USUALLY(condition) __builtin_expect_with_probability(bool(condition), 1, 0.999)
+
+UQ_FN Vec load(const char* address, const Spacing& spacing, const Lanes& lanes) {
+  const auto mode = spacing.mode;
+#if defined(__AVX512F__)
+  const __mmask16 mask = lanes.mask.bits;
+  if (UQ_LIKELY(mode == Spacing::kFloat32)) return _mm512_mask_loadu_ps(Vec(1.0f).v, mask, address);
+  if (mode == Spacing::kBfloat16) {
+    return from_bfloat16(Halves(_mm256_mask_loadu_epi16(_mm256_set1_epi16(0x3f80), mask, address)));
+  }
+  if (mode == Spacing::kFloat16) {
+    return from_float16(Halves(_mm256_mask_loadu_epi16(_mm256_set1_epi16(0x3c00), mask, address)));
+  }
+  if (mode == Spacing::kUint8) {
+    const __m128i bytes = _mm_maskz_loadu_epi8(mask, address);
+    return select({_mm_test_epi8_mask(bytes, bytes)}, 1.0f, 0.0f);
+  }
+#else
+  if (UQ_LIKELY(lanes.count == kLanes)) {
+    if (UQ_LIKELY(mode == Spacing::kFloat32)) return read_unaligned<Floats>(address);
+    if (mode == Spacing::kBfloat16) return from_bfloat16(read_unaligned<Halves>(address));
+    if (mode == Spacing::kFloat16) return from_float16(read_unaligned<Halves>(address));
+    if (mode == Spacing::kUint8) {
+      return select({__builtin_convertvector(read_unaligned<Bytes>(address), Ints) != 0}, 1.0f, 0.0f);
+    }
+  }
+#if defined(__AVX2__)
+  if (mode == Spacing::kFloat32) {
+    const Vec values = _mm256_maskload_ps(reinterpret_cast<const float*>(address), __m256i(lanes.mask.bits));
+    return select(lanes.mask, values, 1.0f);
+  }
+#endif
+#endif
+  if (UQ_USUALLY(mode == Spacing::kRepeated)) return read_unaligned<float>(address);
+  return gather(address, spacing.step, spacing.dtype, lanes.count);
+}
+
+UQ_FN void store(char* address, const Spacing& spacing, const Lanes& lanes, Vec values) {
+  const auto mode = spacing.mode;
+#if defined(__AVX512F__)
+  const __mmask16 mask = lanes.mask.bits;
+  if (UQ_LIKELY(mode == Spacing::kFloat32)) return _mm512_mask_storeu_ps(address, mask, values.v);
+  if (UQ_USUALLY(mode <= Spacing::kFloat16)) {
+    const Halves halves = mode == Spacing::kBfloat16 ? to_bfloat16(values) : to_float16(values);
+    return _mm256_mask_storeu_epi16(address, mask, __m256i(halves));
+  }
+#else
+  if (UQ_USUALLY(lanes.count == kLanes && mode <= Spacing::kFloat16)) {
+    if (UQ_LIKELY(mode == Spacing::kFloat32)) return void(__builtin_memcpy(address, &values, sizeof values));
+    const Halves halves = mode == Spacing::kBfloat16 ? to_bfloat16(values) : to_float16(values);
+    return void(__builtin_memcpy(address, &halves, sizeof halves));
+  }
+#endif
+  scatter(address, spacing.step, spacing.dtype, lanes.count, values);
+}
+
+// One number, in every lane.
+UQ_FN Vec load_one(const char* address, Dtype dtype) {
+  return UQ_USUALLY(dtype == Dtype::kFloat32) ? read_unaligned<float>(address) : gather(address, 0, dtype, kLanes);
+}
+
+UQ_FN void store_one(char* address, Dtype dtype, Vec value) {
+  if (UQ_USUALLY(dtype == Dtype::kFloat32)) return void(*reinterpret_cast<float*>(address) = value.v[0]);
+  scatter(address, 0, dtype, 1, value);
+}
+
+// A register's worth of contiguous int64 labels.
+UQ_FN Vec load_labels(const Call& call, const char* address) {
+#if defined(__AVX512F__)
+  const __m512i low = _mm512_loadu_si512(address), high = _mm512_loadu_si512(address + 64);
+  const __m512i ignored = _mm512_set1_epi64(call.options.ignore_index), end = _mm512_set1_epi64(call.classes);
+  const Mask skip{_mm512_kunpackb(_mm512_cmpeq_epi64_mask(high, ignored), _mm512_cmpeq_epi64_mask(low, ignored))};
+  const Mask valid{_mm512_kunpackb(_mm512_cmplt_epu64_mask(high, end), _mm512_cmplt_epu64_mask(low, end))};
+  const Ints values = Ints(shuffle(Floats(low), Floats(high), [](int i) { return 2 * i; }).v);
+  return select(skip, kIgnored, select(valid, __builtin_convertvector(values, Floats), kNaN));
+#else
+  Floats labels{};
+  UQ_UNROLL
+  for (int i = 0; i < kLanes; ++i) labels[i] = to_label(call, read_unaligned<int64_t>(address + 8 * i));
+  return labels;
+#endif
+}
+
+// Swaps the off-diagonal blocks of each size in turn.
+template <int kBlock = kLanes / 2>
+UQ_FN void transpose(Vec (&tile)[kLanes]) {
+  UQ_UNROLL
+  for (int top = 0; top < kLanes; ++top) {
+    if (top & kBlock) continue;
+    const Vec a = tile[top], b = tile[top + kBlock];
+    tile[top] = shuffle(a, b, [](int i) { return i & kBlock ? kLanes + i - kBlock : i; });
+    tile[top + kBlock] = shuffle(a, b, [](int i) { return i & kBlock ? kLanes + i : i + kBlock; });
+  }
+  if constexpr (kBlock > 1) transpose<kBlock / 2>(tile);
+}
+
+}  // namespace
+}  // namespace uq

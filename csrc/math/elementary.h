@@ -1,0 +1,110 @@
+// Elementary functions over a pack of lanes.
+//
+// A lane type (cpu/vector.h, cuda/pack.h) brings arithmetic, comparisons and these primitives:
+//   select, any, abs, sqrt
+//   min(a, b), max(a, b)    NaN if b is NaN
+//   reciprocal(x)           to about an ulp, for finite x other than 0
+//   exact_fma(a, b, c)      rounded once
+//   minus_one(x)            never fused with a product that made x
+//   split_exponent(x, e)    m in [sqrt(1/2), sqrt(2)) with x = m 2^e; 0 gives m = 1, e = -127
+//   round, ldexp            unless it overloads exp, exp2 and coarse_log with hardware instructions
+#pragma once
+
+#include "math/polynomials.h"
+
+namespace uq {
+
+// Low enough that exp and exp2 give exactly 0, and finite so that 0 times it is 0.
+constexpr float kUnderflow = -200;
+
+template <class T>
+UQ_FN T clamp(T x, float low, float high) {
+  return min(high, max(low, x));
+}
+
+template <class Mask, class T>
+UQ_FN T nan_unless(Mask valid, T x) {
+  return select(valid, x, T(kNaN));
+}
+
+// 0, or NaN if x is not finite: adding it hands the fault on.
+template <class T>
+UQ_FN T taint(T x) {
+  return x * 0.0f;
+}
+
+// For |x| up to a few hundred, like exp.
+template <class T>
+UQ_FN T exp2(T x) {
+  const T n = round(x), f = x - n;
+  return ldexp(exp2_tail(f) * f + 1.0f, n);
+}
+
+template <class T>
+UQ_FN T exp(T x) {
+  const T n = round(x * kLog2e);
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  const T f = (x - n * 0.693359375f + n * 2.12194440e-4f) * kLog2e;
+  return ldexp(exp2_tail(f) * f + 1.0f, n);
+}
+
+// ln x = linear + rest, where linear is exactly x - 1 near 1. A finite ln 0 spares callers a guard.
+template <class T>
+struct LogParts {
+  T linear, rest;
+
+  UQ_FN explicit LogParts(T x) {
+    T exponent;
+    linear = split_exponent(x, exponent) - 1.0f;
+    rest = linear * linear * log_tail(linear) + exponent * kLn2;
+  }
+};
+
+template <class T>
+UQ_FN T log(T x) {
+  const LogParts<T> parts(x);
+  return parts.linear + parts.rest + taint(x);
+}
+
+// For where only the absolute error matters.
+template <class T>
+UQ_FN T coarse_log(T x) {
+  return log(x);
+}
+
+template <class T>
+UQ_FN T log1p(T x) {
+  const T sum = 1.0f + x;
+  return log(sum) + (x - (sum - 1.0f)) * reciprocal(sum);
+}
+
+// ln(1 + a / b), also where the quotient overflows.
+template <class T>
+UQ_FN T log1p_ratio(T a, T b) {
+  const T ratio = a / b, usual = log1p(ratio);
+  const auto huge = ratio > 1e30f;
+  return any(huge) ? select(huge, select(b > 0.0f, log(a) - log(b), ratio), usual) : usual;
+}
+
+// φ(r) = r ln r - r + 1. Near 1 the last bracket is exactly 0, and what remains is second order.
+template <class T>
+UQ_FN T phi(T r) {
+  const LogParts<T> parts(r);
+  const T excess = minus_one(r);
+  return r * parts.rest + (parts.linear * excess + (parts.linear - excess));
+}
+
+// A sum that also keeps its rounding errors.
+template <class T>
+struct Compensated {
+  T sum = 0.0f, error = 0.0f;
+
+  UQ_FN void add(T x) {
+    const T next = sum + x;
+    error = error + ((sum - next) + x);
+    sum = next;
+  }
+  UQ_FN T value() const { return select(abs(sum) < kInfinity, sum + error, sum); }
+};
+
+}  // namespace uq

@@ -1,0 +1,21 @@
+#pragma once
+
+// Always inlined: the CPU kernels are compiled once for each instruction set, and the linker would keep
+// only one copy of a function that they emitted under the same name.
+#ifdef __CUDACC__
+#define UQ_FN __host__ __device__ __forceinline__
+#define UQ_UNROLL _Pragma("unroll")
+#else
+#define UQ_FN inline __attribute__((always_inline))
+#define UQ_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace uq {
+
+constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kNaN = __builtin_nanf("");
+constexpr float kTiny = 1e-36f;  // its reciprocal, and a logarithm times that, are still finite
+constexpr float kLn2 = 0.693147180559945f;
+constexpr float kLog2e = 1.44269504088896f;
+
+}  // namespace uq

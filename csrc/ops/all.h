@@ -1,0 +1,41 @@
+// The list of ops. Adding one here gives it every CPU and CUDA schedule.
+#pragma once
+
+#include "ops/dirichlet.h"
+#include "ops/fisher.h"
+#include "ops/jsd.h"
+#include "ops/mixture.h"
+#include "ops/mixture_uncertainty.h"
+
+namespace uq {
+
+template <class... Ops>
+struct OpList {};
+
+using AllOps = OpList<DirichletKl, DirichletPairKl, EvidentialLoss, MixtureLoss, MixtureTargetKl,
+                      MixtureUncertainty, FisherProxy, FisherPrecondition, Fisher8Loss, GaussianNll, Entropy,
+                      UncertaintyDecomposition, JsDivergence>;
+
+// What a schedule must reserve for an op.
+struct OpInfo {
+  const char* name;
+  int row_slots, member_slots, tallies, fixed_members;
+  bool differentiable;
+
+  UQ_FN int64_t members(const Call& call) const { return fixed_members ? fixed_members : call.members; }
+};
+
+template <class Op>
+constexpr OpInfo kInfoOf{Op::kName,    Op::kRowSlots,     Op::kMemberSlots,
+                         Op::kTallies, Op::kFixedMembers, Op::kDifferentiable};
+
+template <class Op, bool kBackward, class Row>
+UQ_FN void run_pass(Row& row) {
+  if constexpr (!kBackward) {
+    Op::forward(row);
+  } else if constexpr (Op::kDifferentiable) {
+    Op::backward(row);
+  }
+}
+
+}  // namespace uq

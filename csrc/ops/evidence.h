@@ -1,0 +1,136 @@
+// From logits to concentrations, α = scale · f(u) + prior, and the way back.
+//
+// Gradients travel as α ∂L/∂α: it stays in range wherever the loss does, and ∂L/∂α does not.
+#pragma once
+
+#include "ops/row.h"
+
+namespace uq {
+
+// Every op that reads evidence starts with these operands; a mixture's next is kMemberScale.
+struct EvidenceOp : Op {
+  enum { kLogits, kScale, kPrior, kMemberScale };
+};
+
+template <class T>
+UQ_FN T checked_concentration(T alpha) {
+  return nan_unless(alpha > 0.0f, alpha);
+}
+
+template <class Row, bool kMixture>
+struct Heads {
+  using Scalar = typename Row::Scalar;
+  using Pack = typename Row::Pack;
+
+  struct Evidence {
+    Pack logit, value, slope, alpha;  // the stored logit, f(u), f'(u) and α
+  };
+
+  const Row& row;
+  typename Row::Stream logits;
+  Scalar scale, prior;
+  bool shared;  // head k's logits are member_scale[k] times one set
+
+  UQ_FN explicit Heads(const Row& row)
+      : row(row),
+        logits(row.open(EvidenceOp::kLogits)),
+        scale(row.get(EvidenceOp::kScale, 1)),
+        prior(row.get(EvidenceOp::kPrior, 0)),
+        shared(kMixture && row.has(EvidenceOp::kMemberScale)) {}
+
+  template <class At>
+  UQ_FN Evidence load(const At& at, int k = 0) const {
+    const Pack logit = at.load(logits, k);
+    const auto absent = logit == -kInfinity;
+    const Pack u = shared ? logit * row.get(EvidenceOp::kMemberScale, 1, k) : logit;
+    const Options& options = row.call.options;
+    Pack value, slope;
+    if (options.activation == Activation::kExp) {
+      value = exp(clamp(u, -options.clip, options.clip));
+      slope = select(abs(u) <= options.clip, value, 0.0f);
+    } else if (options.activation == Activation::kSoftplus) {
+      const Pack decay = select(absent, 0.0f, exp(max(kUnderflow, -abs(u))));
+      value = max(0.0f, u) + log1p(decay);
+      slope = select(u > 0.0f, 1.0f, decay) * reciprocal(1.0f + decay);
+    } else {
+      const float floor = options.activation == Activation::kRelu ? 0.0f : -kInfinity;
+      value = max(floor, u);
+      slope = select(u > floor, Pack(1.0f), 0.0f);
+    }
+    value = select(absent, 0.0f, value);
+    return {logit, value, slope, checked_concentration(scale * value + prior)};
+  }
+};
+
+// Takes α ∂L/∂α for each class and head, heads innermost, to the gradients of all that made α.
+template <class Row, bool kMixture>
+struct HeadGradients {
+  using Pack = typename Row::Pack;
+
+  Row& row;
+  const Heads<Row, kMixture>& heads;
+  Counted<Row> counted;
+  typename Row::Stream logits;
+  typename Row::Tally member_scale;
+  Sum<Row> scale, prior;
+  Pack shared_total = 0.0f;
+
+  UQ_FN HeadGradients(Row& row, const Heads<Row, kMixture>& heads, Counted<Row> counted)
+      : row(row), heads(heads), counted(counted), logits(row.open(kLogits)), member_scale(row, 0) {
+    if (wants_member_scale()) member_scale.clear();
+  }
+
+  template <class Body>
+  UQ_FN void sweep(Body body, typename Row::Scalar direct_prior = 0.0f) {
+    row.sweep_if(wants_sums(), body, scale, prior);
+    row.put(kScale, counted.or_zero(scale.value));
+    row.put(kPrior, counted.or_zero(prior.value + direct_prior));
+    if (!wants_member_scale()) return;
+    member_scale.finish();
+    for (int k = 0; k < row.call.members; ++k) row.put(kMemberScale, counted.or_zero(member_scale[k]), k);
+  }
+
+  template <class At>
+  UQ_FN void add(const At& at, int k, const typename Heads<Row, kMixture>::Evidence& evidence, Pack pull) {
+    const Pack inverse = reciprocal(evidence.alpha);
+    if (wants_sums()) {
+      scale.add(at, pull * (evidence.value * inverse));
+      prior.add(at, pull * inverse);
+    }
+    Pack by_logit = pull * (heads.scale * evidence.slope * inverse);
+    if (heads.shared) {
+      const Pack logit = select(evidence.slope == 0.0f, 0.0f, evidence.logit);  // not 0 times infinity
+      if (wants_member_scale()) member_scale.add(at, k, by_logit * logit);
+      shared_total = by_logit * row.get(EvidenceOp::kMemberScale, 1, k) + (k == 0 ? 0.0f : shared_total);
+      if (k + 1 < row.call.members) return;
+      by_logit = shared_total;
+    }
+    if (row.has(kLogits)) at.store(logits, k, counted.or_zero(by_logit));
+  }
+
+ private:
+  static constexpr int kLogits = gradient(EvidenceOp::kLogits), kScale = gradient(EvidenceOp::kScale),
+                       kPrior = gradient(EvidenceOp::kPrior),
+                       kMemberScale = gradient(EvidenceOp::kMemberScale);
+
+  UQ_FN bool wants_sums() const { return row.has(kScale) || row.has(kPrior); }
+  UQ_FN bool wants_member_scale() const { return kMixture && row.has(kMemberScale); }
+};
+
+// Factors on the classes' probabilities; ones if the operand is absent.
+template <class Row>
+struct Gate {
+  typename Row::Stream stream;
+  bool present;
+
+  UQ_FN Gate(const Row& row, int operand) : stream(row.open(operand)), present(row.has(operand)) {}
+
+  template <class At>
+  UQ_FN typename Row::Pack load(const At& at) const {
+    if (!present) return 1.0f;
+    const auto gate = at.load(stream, 0);
+    return nan_unless(gate >= 0.0f, gate);
+  }
+};
+
+}  // namespace uq

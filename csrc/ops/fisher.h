@@ -1,0 +1,210 @@
+// Gaussian likelihoods and their Fisher-preconditioned gradients.
+//
+// A row is the set of points that share a norm; they lie along its member and class axes.
+#pragma once
+
+#include "ops/row.h"
+
+namespace uq {
+
+struct GaussianOp : Op {
+  enum { kMean, kLogVar, kTarget, kMask };
+};
+
+template <class Row>
+struct Points {
+  using Pack = typename Row::Pack;
+
+  struct Point {
+    Pack counts, log_var, residual, inverse_deviation;
+    Pack z;  // the standardised residual: it is in range even where its square or the variance is not
+    bool masked;
+
+    UQ_FN Pack or_zero(Pack x) const { return masked ? select(counts > 0.0f, x, 0.0f) : x; }
+    UQ_FN Pack nll(bool full) const { return 0.5f * z * z + (0.5f * log_var + (full ? 0.918938533f : 0.0f)); }
+  };
+
+  typename Row::Stream mean, log_var, target, mask;
+  bool masked;
+  // A mean sums its terms already divided by their number, or huge ones would overflow.
+  float size, shrink;
+
+  UQ_FN explicit Points(const Row& row)
+      : mean(row.open(GaussianOp::kMean)),
+        log_var(row.open(GaussianOp::kLogVar)),
+        target(row.open(GaussianOp::kTarget)),
+        mask(row.open(GaussianOp::kMask)),
+        masked(row.has(GaussianOp::kMask)),
+        size(float(row.call.members * row.call.classes)),
+        shrink(row.call.options.reduction == Reduction::kMean ? 1 / size : 1) {}
+
+  template <class At>
+  UQ_FN Point load(const At& at, int64_t k) const {
+    const Pack s = at.load(log_var, k), residual = at.load(mean, k) - at.load(target, k);
+    const Pack inverse_deviation = exp(clamp(-0.5f * s, kUnderflow, -kUnderflow));
+    const Pack counts = masked ? at.load(mask, k) : 1.0f;
+    return {counts, s, residual, inverse_deviation, residual * inverse_deviation, masked};
+  }
+
+  UQ_FN void contribute(Row& row, const Sum<Row>& loss, const Sum<Row>& count) const {
+    row.contribute(loss.value, (masked ? count.value : size) * shrink);
+  }
+};
+
+template <class T>
+struct Signals {
+  T mean, log_var;
+};
+
+// The signals u = residual and v = 1 - z², each scaled into range and then divided by its norm.
+template <class T>
+struct Norms {
+  T residual_scale = 1.0f, z_scale = 1.0f, inverse_u = 1.0f, inverse_v = 1.0f;
+
+  template <class Point>
+  UQ_FN auto scaled(const Point& point) const {
+    const auto z = point.z * z_scale;
+    return Signals<decltype(point.z)>{point.residual * residual_scale, (z_scale - z) * (z_scale + z)};
+  }
+
+  template <class Point>
+  UQ_FN auto signals(const Point& point, Normalize normalize) const {
+    auto s = scaled(point);
+    if (normalize == Normalize::kPoint) {
+      const auto shrink = reciprocal(clamp(abs(point.z), 1.0f, 1 / kTiny)), z = point.z * shrink;
+      const auto u = point.residual * shrink * shrink, v = (shrink - z) * (shrink + z);
+      const auto scale = reciprocal(clamp(abs(u) + abs(v), kTiny, 1 / kTiny)), a = u * scale, b = v * scale;
+      const auto inverse = reciprocal(sqrt(max(kTiny, a * a + b * b)));
+      s = {a * inverse, b * inverse};
+    }
+    return decltype(s){point.or_zero(s.mean * inverse_u), point.or_zero(s.log_var * inverse_v)};
+  }
+
+  // Measures the row's norms and contributes its NLL. A second sweep rescales, if squares left the range.
+  template <class Row>
+  UQ_FN void measure(Row& row, const Points<Row>& points) {
+    const bool batch = row.call.options.normalize == Normalize::kBatch;
+    for (int attempt = 0;; ++attempt) {
+      Sum<Row> u_squares, v_squares, loss, count;
+      Largest<Row> residuals, zs;
+      row.sweep_members(
+          [&](const auto& at, int64_t k) {
+            const auto point = points.load(at, k);
+            const auto s = scaled(point);
+            u_squares.add(at, point.or_zero(s.mean * s.mean));
+            v_squares.add(at, point.or_zero(s.log_var * s.log_var));
+            residuals.add(at, point.or_zero(abs(point.residual)));
+            zs.add(at, point.or_zero(abs(point.z)));
+            loss.add(at, point.or_zero(point.nll(row.call.options.full) * points.shrink));
+            if (points.masked) count.add(at, point.counts);
+          },
+          u_squares, v_squares, loss, count);
+      if (batch && attempt == 0 &&
+          row.any((u_squares.value < 1e-20f) | !(u_squares.value + v_squares.value < 1e36f))) {
+        residual_scale = 1.0f / clamp(residuals.finish(row), kTiny, 1 / kTiny);
+        z_scale = 1.0f / clamp(zs.finish(row), 1.0f, 1 / kTiny);
+        continue;
+      }
+      if (batch) {
+        inverse_u = inverse_root(u_squares.value);
+        inverse_v = inverse_root(v_squares.value);
+      }
+      points.contribute(row, loss, count);
+      return;
+    }
+  }
+
+  UQ_FN static T inverse_root(T squares) {
+    return select(squares == 0.0f, 0.0f, 1.0f / sqrt(squares) + taint(squares));
+  }
+
+  template <class Row>
+  UQ_FN void write(Row& row, const Points<Row>& points, int for_mean, int for_log_var, T factor) const {
+    const auto means = row.open(for_mean), log_vars = row.open(for_log_var);
+    row.sweep_members([&](const auto& at, int64_t k) {
+      const auto s = signals(points.load(at, k), row.call.options.normalize);
+      if (row.has(for_mean)) at.store(means, k, s.mean * factor);
+      if (row.has(for_log_var)) at.store(log_vars, k, s.log_var * factor);
+    });
+  }
+};
+
+struct FisherPrecondition : GaussianOp {
+  static constexpr const char* kName = "fisher_precondition";
+  enum { kMeanSignal = kFirstOutput, kLogVarSignal };
+  static constexpr bool kDifferentiable = false;
+
+  template <class Row>
+  UQ_FN static void forward(Row& row) {
+    const Points<Row> points(row);
+    Norms<typename Row::Scalar> norms;
+    if (row.call.options.normalize == Normalize::kBatch) norms.measure(row, points);
+    norms.write(row, points, kMeanSignal, kLogVarSignal, 1.0f);
+  }
+};
+
+struct Fisher8Loss : GaussianOp {
+  static constexpr const char* kName = "fisher8_loss";
+  enum { kLoss = kFirstOutput };
+  static constexpr int kRowSlots = kSlotsOf<Norms>;
+
+  template <class Row>
+  UQ_FN static void forward(Row& row) {
+    Norms<typename Row::Scalar> norms;
+    norms.measure(row, Points<Row>(row));
+    save(row, 0, norms);
+  }
+
+  template <class Row>
+  UQ_FN static void backward(Row& row) {
+    restore<Norms>(row, 0).write(row, Points<Row>(row), gradient(kMean), gradient(kLogVar), row.get(kLoss, 0));
+  }
+};
+
+struct GaussianNll : GaussianOp {
+  static constexpr const char* kName = "gaussian_nll";
+  enum { kLoss = kFirstOutput };
+
+  template <class Pack>
+  UQ_FN static Pack weight(Pack log_var, float beta) {
+    return beta == 0 ? 1.0f : exp(clamp(beta * log_var, kUnderflow, -kUnderflow));
+  }
+
+  template <class Row>
+  UQ_FN static void forward(Row& row) {
+    const Options& options = row.call.options;
+    const Points<Row> points(row);
+    const auto losses = row.open(kLoss);
+    Sum<Row> total, count;
+    row.sweep_members(
+        [&](const auto& at, int64_t k) {
+          const auto point = points.load(at, k);
+          const auto loss = point.or_zero(point.nll(options.full) * weight(point.log_var, options.beta));
+          if (row.has(kLoss)) at.store(losses, k, loss);
+          total.add(at, loss * points.shrink);
+          if (points.masked) count.add(at, point.counts);
+        },
+        total, count);
+    points.contribute(row, total, count);
+  }
+
+  template <class Row>
+  UQ_FN static void backward(Row& row) {
+    using Pack = typename Row::Pack;
+    const Options& options = row.call.options;
+    const Points<Row> points(row);
+    const auto by_loss = row.open(kLoss), means = row.open(gradient(kMean)), log_vars = row.open(gradient(kLogVar));
+    const bool reduced = options.reduction != Reduction::kNone;
+    const Pack by_total = reduced ? row.get(kLoss, 0) * (row.mean_factor() * points.shrink) : 0.0f;
+    row.sweep_members([&](const auto& at, int64_t k) {
+      const auto point = points.load(at, k);
+      const Pack upstream = (reduced ? by_total : at.load(by_loss, k)) * weight(point.log_var, options.beta);
+      const Pack by_mean = upstream * point.z * point.inverse_deviation;
+      const Pack by_log_var = 0.5f * upstream * (1.0f - point.z) * (1.0f + point.z);
+      if (row.has(gradient(kMean))) at.store(means, k, point.or_zero(by_mean));
+      if (row.has(gradient(kLogVar))) at.store(log_vars, k, point.or_zero(by_log_var));
+    });
+  }
+};
+
+}  // namespace uq

@@ -1,0 +1,219 @@
+// Entropy, the Jensen-Shannon divergence and the decomposition of an ensemble's uncertainty.
+#pragma once
+
+#include "ops/softmax.h"
+
+namespace uq {
+
+struct SoftmaxOp : Op {
+  enum { kLogits, kTemperature };
+};
+
+struct Entropy : SoftmaxOp {
+  static constexpr const char* kName = "entropy";
+  enum { kEntropy = kFirstOutput };
+  static constexpr int kRowSlots = kSlotsOf<Distribution>;
+
+  template <class Row>
+  UQ_FN static void forward(Row& row) {
+    Distribution<typename Row::Scalar> d;
+    row.put(kEntropy, Softmax<Row>(row, kTemperature, true).measure(row, row.open(kLogits), 0, d));
+    save(row, 0, d);
+  }
+
+  template <class Row>
+  UQ_FN static void backward(Row& row) {
+    const Softmax<Row> softmax(row, kTemperature, true);
+    const auto logits = row.open(kLogits), gradients = row.open(gradient(kLogits));
+    const auto d = restore<Distribution>(row, 0);
+    const auto upstream = row.get(kEntropy, 0);
+    row.sweep([&](const auto& at) {
+      const auto x = at.load(logits, 0);
+      const auto pull = upstream * softmax.probability(x, d) * softmax.centred_surprise(x, d);
+      at.store(gradients, 0, softmax.by_input(x, pull));
+    });
+  }
+};
+
+// Weighted softmax members and their mean. `Members` says where they are stored: it has count(),
+// stream(k) and store_gradient(at, k, value).
+template <class Row, class Members>
+struct Ensemble {
+  using Scalar = typename Row::Scalar;
+  using Pack = typename Row::Pack;
+
+  Row& row;
+  Members members;
+  Softmax<Row> softmax;
+
+  // Each member saves its Distribution, its weight, and its KL to the mean.
+  static constexpr int kSlots = kSlotsOf<Distribution> + 2;
+  UQ_FN auto distribution(int k) const { return restore<Distribution>(row, k * kSlots); }
+  UQ_FN static int weight_slot(int k) { return k * kSlots + kSlots - 2; }
+  UQ_FN static int divergence_slot(int k) { return k * kSlots + kSlots - 1; }
+
+  template <class At>
+  UQ_FN auto probability(const At& at, int k) const {
+    return [this, &at, k] { return softmax.probability(at.load(members.stream(k), k), distribution(k)); };
+  }
+
+  template <class At>
+  UQ_FN Pack mean_probability(const At& at) const {
+    return sum_members<Pack>(members.count(),
+                             [&](int k) { return row.slot(weight_slot(k)) * row.remember(k, probability(at, k)); });
+  }
+
+  // Returns the members' mean entropy.
+  template <class Weight>
+  UQ_FN Scalar measure_members(Weight weight) {
+    Compensated<Scalar> entropy;
+    for (int k = 0; k < members.count(); ++k) {
+      Distribution<Scalar> d;
+      entropy.add(weight(k) * softmax.measure(row, members.stream(k), k, d));
+      save(row, k * kSlots, d);
+      row.set_slot(weight_slot(k), weight(k));
+    }
+    row.publish();
+    return entropy.value();
+  }
+
+  // Returns the JSD, summed from terms none of which is negative, and shows `visit` the mean.
+  template <class Visit>
+  UQ_FN Scalar measure_divergence(Visit visit) {
+    typename Row::Tally divergence(row, 0, members.count());
+    divergence.clear();
+    row.sweep([&](const auto& at) {
+      const Pack mean = mean_probability(at), inverse_mean = reciprocal(max(kTiny, mean));
+      for (int k = 0; k < members.count(); ++k) {
+        divergence.add(at, k, mean * phi(row.recall(k, probability(at, k)) * inverse_mean));
+      }
+      visit(at, mean);
+    });
+    divergence.finish();
+    Compensated<Scalar> total;
+    for (int k = 0; k < members.count(); ++k) {
+      row.set_slot(divergence_slot(k), divergence[k]);
+      total.add(row.slot(weight_slot(k)) * divergence[k]);
+    }
+    return max(0.0f, total.value());
+  }
+
+  // `other_slope(at, k, x)` is any further centred slope by the member's probabilities.
+  template <class Slope>
+  UQ_FN void backward(Scalar by_divergence, Slope other_slope) {
+    row.sweep([&](const auto& at) {
+      const Pack inverse_mean = reciprocal(max(kTiny, mean_probability(at)));
+      for (int k = 0; k < members.count(); ++k) {
+        const Pack x = at.load(members.stream(k), k), p = row.recall(k, probability(at, k));
+        const Pack slope = by_divergence * (log(p * inverse_mean) - row.slot(divergence_slot(k)));
+        const Pack pull = row.slot(weight_slot(k)) * p * (slope + other_slope(at, k, x));
+        members.store_gradient(at, k, softmax.by_input(x, pull));
+      }
+    });
+  }
+};
+
+struct UncertaintyDecomposition : SoftmaxOp {
+  static constexpr const char* kName = "uncertainty_decomposition";
+  enum { kWeights = kTemperature + 1, kTotal = kFirstOutput, kAleatoric, kEpistemic, kProbs };
+  static constexpr int kMemberSlots = kSlotsOf<Distribution> + 2, kTallies = 1;
+
+  template <class Row>
+  struct Stacked {
+    typename Row::Stream logits, gradients;
+    int members;
+
+    UQ_FN int count() const { return members; }
+    UQ_FN const auto& stream(int) const { return logits; }
+    template <class At>
+    UQ_FN void store_gradient(const At& at, int k, typename Row::Pack value) const {
+      at.store(gradients, k, value);
+    }
+  };
+
+  template <class Row>
+  UQ_FN static Ensemble<Row, Stacked<Row>> ensemble_of(Row& row) {
+    return {row,
+            {row.open(kLogits), row.open(gradient(kLogits)), int(row.call.members)},
+            {row, kTemperature, row.call.options.from_logits}};
+  }
+
+  template <class Row>
+  UQ_FN static void forward(Row& row) {
+    auto ensemble = ensemble_of(row);
+    const Weights<Row> weights(row, kWeights);
+    const auto probs = row.open(kProbs);
+    const auto aleatoric = ensemble.measure_members([&](int k) { return weights[k]; });
+    const auto epistemic = ensemble.measure_divergence([&](const auto& at, auto mean) {
+      if (row.has(kProbs)) at.store(probs, 0, mean);
+    });
+    row.put(kTotal, aleatoric + epistemic);
+    row.put(kAleatoric, aleatoric);
+    row.put(kEpistemic, epistemic);
+  }
+
+  template <class Row>
+  UQ_FN static void backward(Row& row) {
+    auto ensemble = ensemble_of(row);
+    const auto by_probs = row.open(kProbs);
+    const auto by_total = row.get(kTotal, 0), by_aleatoric = by_total + row.get(kAleatoric, 0);
+    typename Row::Tally baseline(row, 0);
+    if (row.has(kProbs)) {
+      baseline.clear();
+      row.sweep([&](const auto& at) {
+        const auto upstream = at.load(by_probs, 0);
+        for (int k = 0; k < row.call.members; ++k) baseline.add(at, k, upstream * ensemble.probability(at, k)());
+      });
+      baseline.finish();
+    }
+    ensemble.backward(by_total + row.get(kEpistemic, 0), [&](const auto& at, int k, auto x) {
+      const auto slope = by_aleatoric * ensemble.softmax.centred_surprise(x, ensemble.distribution(k));
+      return row.has(kProbs) ? slope + (at.load(by_probs, 0) - baseline[k]) : slope;
+    });
+  }
+};
+
+struct JsDivergence : SoftmaxOp {
+  static constexpr const char* kName = "js_divergence";
+  enum { kOther = kTemperature + 1, kMask };
+  static constexpr int kRowSlots = 2 * UncertaintyDecomposition::kMemberSlots, kTallies = 1, kFixedMembers = 2;
+
+  template <class Row>
+  struct Two {
+    const Row& row;
+    Counted<Row> counted;
+    typename Row::Stream p, q, by_p, by_q;
+
+    UQ_FN static constexpr int count() { return kFixedMembers; }
+    UQ_FN auto stream(int k) const { return k == 0 ? p : q; }
+    template <class At>
+    UQ_FN void store_gradient(const At& at, int k, typename Row::Pack value) const {
+      if (k == 0 && row.has(gradient(kLogits))) at.store(by_p, 0, counted.or_zero(value));
+      if (k == 1 && row.has(gradient(kOther))) at.store(by_q, 0, counted.or_zero(value));
+    }
+  };
+
+  template <class Row>
+  UQ_FN static Ensemble<Row, Two<Row>> ensemble_of(Row& row) {
+    return {row,
+            {row, Counted<Row>::by_mask(row, kMask), row.open(kLogits), row.open(kOther),
+             row.open(gradient(kLogits)), row.open(gradient(kOther))},
+            {row, kTemperature, true}};
+  }
+
+  template <class Row>
+  UQ_FN static void forward(Row& row) {
+    auto ensemble = ensemble_of(row);
+    const Options& options = row.call.options;
+    ensemble.measure_members([&](int k) { return k == 0 ? options.beta : options.beta_complement; });
+    ensemble.members.counted.finish(row, ensemble.measure_divergence([](const auto&, auto) {}));
+  }
+
+  template <class Row>
+  UQ_FN static void backward(Row& row) {
+    auto ensemble = ensemble_of(row);
+    ensemble.backward(ensemble.members.counted.upstream(row), [](const auto&, int, auto) { return -0.0f; });
+  }
+};
+
+}  // namespace uq

@@ -1,0 +1,165 @@
+// The KL divergence between Dirichlets, as building blocks for the ops. docs/accuracy.md has the algebra.
+#pragma once
+
+#include "math/gamma.h"
+#include "ops/evidence.h"
+
+namespace uq {
+
+// KL[Dir(α) ‖ Dir(1)], from Σ h(α) and Σ α.
+template <class T>
+struct UniformKl {
+  T value = 0.0f, pull = 0.0f;
+
+  UQ_FN UniformKl() {}
+  UQ_FN UniformKl(const Call& call, T h_sum, T strength) {
+    const float classes = float(call.classes);
+    const T spread = (classes - 1) * (log(strength * (1 / classes)) + delta(strength));
+    value = max(0.0f, (h_sum - h(strength)) + spread + call.options.uniform_kl_constant);
+    pull = (classes - (strength - classes) * tau(strength)) / strength;
+  }
+};
+
+// α ∂KL/∂α. With one class the KL is constant, and its two terms would leave their rounding errors.
+template <class Pack, class Scalar>
+UQ_FN Pack uniform_kl_log_slope(const Call& call, Pack alpha, Scalar pull) {
+  return call.classes == 1 ? taint(alpha * pull) : h_log_slope(alpha) + alpha * pull;
+}
+
+// The KL term of a loss, with the target's concentration set to 1 if the options say so.
+template <class Row>
+struct Penalty {
+  using Scalar = typename Row::Scalar;
+  const Call& call;
+  Scalar weight, masked_class;
+  bool active;
+
+  UQ_FN Penalty(const Row& row, int kl_weight, Scalar label)
+      : call(row.call),
+        weight(row.get(kl_weight, 0)),
+        masked_class(row.call.options.kl_mask_target ? label : kIgnored),
+        active(any(!(weight == 0.0f))) {}
+
+  template <class At>
+  UQ_FN auto log_slope(const At& at, typename Row::Pack alpha, Scalar pull) const {
+    return select(at.index() == masked_class, 0.0f, uniform_kl_log_slope(call, alpha, pull));
+  }
+};
+
+// All that a loss needs from one head, in one sweep. The target's part is summed apart from the others',
+// since a total minus that part would cancel.
+template <class Row>
+struct HeadSummary {
+  using Scalar = typename Row::Scalar;
+  Scalar strength, own, others;  // the last two are gated
+  UniformKl<Scalar> kl;
+
+  template <class Source>
+  UQ_FN HeadSummary(Row& row, const Source& heads, int k, const Gate<Row>& gate, Scalar label,
+                    const Penalty<Row>& penalty) {
+    Sum<Row> own_sum, others_sum, gated_own, gated_others, h_sum;
+    row.sweep(
+        [&](const auto& at) {
+          const auto alpha = heads.load(at, k).alpha;
+          const auto is_target = at.index() == label;
+          const auto mine = select(is_target, alpha, 0.0f), theirs = select(is_target, 0.0f, alpha);
+          own_sum.add(at, mine);
+          others_sum.add(at, theirs);
+          if (gate.present) {
+            const auto factor = gate.load(at);
+            gated_own.add(at, mine * factor);
+            gated_others.add(at, theirs * factor);
+          }
+          if (penalty.active) h_sum.add(at, select(at.index() == penalty.masked_class, 0.0f, h(alpha)));
+        },
+        own_sum, others_sum, gated_own, gated_others, h_sum);
+    strength = own_sum.value + others_sum.value;
+    strength = strength + taint(strength);
+    own = gate.present ? gated_own.value : own_sum.value;
+    others = (gate.present ? gated_others.value : others_sum.value) + taint(strength);
+    if (!penalty.active) return;
+    kl = {row.call, h_sum.value, row.call.options.kl_mask_target ? others_sum.value + 1.0f : strength};
+  }
+};
+
+template <class T>
+struct Pair {
+  T alpha, beta;
+};
+
+// KL[Dir(α) ‖ Dir(β)] and what its gradients need; S and B are the sums of α and β.
+//
+// δ(S) - δ(α) cancels for a class that holds most of S, so that class is handled apart, through DeltaGap.
+template <class T>
+struct PairKl {
+  T inverse_strength, ratio;  // 1 / S and B / S as rounded
+  T residual;                 // Σ (α ratio - β): what that rounding left over
+  T delta_alpha, delta_beta;  // δ(S), δ(B)
+  T pull;                     // (S - B) τ(S)
+  T top_class, top_gap, top_pull;
+
+  // `load(at)` gives a Pair. Returns the KL.
+  template <class Row, class Load>
+  UQ_FN T measure(Row& row, Load load) {
+    Sum<Row> strength, other;
+    row.sweep(
+        [&](const auto& at) {
+          const auto x = load(at);
+          strength.add(at, x.alpha);
+          other.add(at, x.beta);
+        },
+        strength, other);
+    inverse_strength = 1.0f / strength.value;
+    ratio = other.value / strength.value;
+    delta_alpha = delta(strength.value);
+    delta_beta = delta(other.value);
+
+    Sum<Row> terms, leftover, rest, rest_surplus, top, top_surplus, top_position;
+    row.sweep(
+        [&](const auto& at) {
+          const auto x = load(at);
+          const auto is_top = x.alpha > 0.6f * strength.value;
+          const auto matched = x.alpha * ratio, surplus = x.alpha - x.beta;
+          const auto cross = select(is_top, 0.0f, surplus * (delta(x.alpha) - delta_alpha));
+          terms.add(at, matched * phi(x.beta * reciprocal(matched)) + stirling_gap(x.beta, x.alpha) + cross);
+          leftover.add(at, exact_fma(x.alpha, ratio, -x.beta));
+          rest.add(at, select(is_top, 0.0f, x.alpha));
+          rest_surplus.add(at, select(is_top, 0.0f, surplus));
+          top.add(at, select(is_top, x.alpha, 0.0f));
+          top_surplus.add(at, select(is_top, surplus, 0.0f));
+          top_position.add(at, select(is_top, at.index() + 1.0f, 0.0f));
+        },
+        terms, leftover, rest, rest_surplus, top, top_surplus, top_position);
+
+    const DeltaGap<T> gap(select(top.value > 0.0f, top.value, 1.0f), rest.value);
+    const T tau_strength = tau(strength.value);
+    residual = leftover.value;
+    pull = (rest_surplus.value + top_surplus.value) * tau_strength;
+    top_class = top_position.value - 1.0f;
+    top_gap = gap.value;
+    top_pull = top_surplus.value * gap.slope - top.value * inverse_strength * rest_surplus.value * tau_strength;
+    return max(0.0f, terms.value - top_surplus.value * gap.value - stirling_gap(other.value, strength.value));
+  }
+
+  // α B / S - β, which is the small difference of two large numbers when β is nearly a multiple of α.
+  template <class Pack>
+  UQ_FN Pack mismatch(const Pair<Pack>& x) const {
+    return exact_fma(x.alpha, ratio, -x.beta) - x.alpha * inverse_strength * residual;
+  }
+
+  template <class At, class Pack>
+  UQ_FN Pack alpha_log_slope(const At& at, const Pair<Pack>& x) const {
+    const Pack usual = (x.alpha - x.beta) * tau(x.alpha) - x.alpha * inverse_strength * pull;
+    return mismatch(x) + select(at.index() == top_class, top_pull, usual);
+  }
+
+  template <class At, class Pack>
+  UQ_FN Pack beta_slope(const At& at, const Pair<Pack>& x) const {
+    const Pack inverse = reciprocal(x.alpha * ratio), odds = x.beta * inverse, excess = -mismatch(x) * inverse;
+    const Pack correction = select(abs(excess) < 0.5f, (excess - minus_one(odds)) * reciprocal(odds), 0.0f);
+    const Pack gap = select(at.index() == top_class, top_gap, delta_alpha - delta(x.alpha));
+    return (log(odds) + correction) + ((delta(x.beta) - delta_beta) + gap);
+  }
+};
+
+}  // namespace uq

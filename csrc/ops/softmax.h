@@ -1,0 +1,78 @@
+// A member's distribution over the classes, from logits or from unnormalised probabilities.
+#pragma once
+
+#include "ops/row.h"
+
+namespace uq {
+
+template <class Row>
+UQ_FN auto largest_of(Row& row, const typename Row::Stream& stream, int k) {
+  Largest<Row> largest;
+  row.sweep([&](const auto& at) { largest.add(at, at.load(stream, k)); });
+  return largest.finish(row);
+}
+
+// In bits. Subtracting before scaling keeps a common offset out of the rounding.
+template <class Pack, class Scalar, class Factor>
+UQ_FN Pack softmax_exponent(Pack logit, Scalar peak, Factor factor) {
+  return max(kUnderflow, (logit - peak) * factor);
+}
+
+// The peak and the sum are kept apart: one log-sum-exp would round away the digits of both.
+template <class T>
+struct Distribution {
+  T peak, inverse_sum, mean_exponent;
+};
+
+// Each class has a mass 2^exponent, which is 1 at the peak.
+template <class Row>
+struct Softmax {
+  using Scalar = typename Row::Scalar;
+  using Pack = typename Row::Pack;
+  Scalar inverse_temperature, factor;
+  bool from_logits;
+
+  UQ_FN Softmax(const Row& row, int temperature, bool from_logits) : from_logits(from_logits) {
+    const Scalar value = row.get(temperature, 1);
+    inverse_temperature = 1.0f / nan_unless(value > 0.0f, value) + taint(value);
+    factor = kLog2e * inverse_temperature;
+  }
+
+  UQ_FN Pack exponent(Pack x, Scalar peak) const {
+    return from_logits ? softmax_exponent(x, peak, factor) : log(mass(x, peak)) * kLog2e;
+  }
+  UQ_FN Pack mass(Pack x, Scalar peak) const {
+    if (from_logits) return exp2(softmax_exponent(x, peak, factor));
+    return nan_unless(x >= 0.0f, x) * reciprocal(peak);
+  }
+  UQ_FN Pack probability(Pack x, const Distribution<Scalar>& d) const { return mass(x, d.peak) * d.inverse_sum; }
+
+  // -ln p - H: the entropy's slope by a probability, less its mean.
+  UQ_FN Pack centred_surprise(Pack x, const Distribution<Scalar>& d) const {
+    return (d.mean_exponent - exponent(x, d.peak)) * kLn2;
+  }
+
+  // From p ∂L/∂p, centred, to the gradient of the stored number.
+  UQ_FN Pack by_input(Pack x, Pack pull) const {
+    if (from_logits) return pull * inverse_temperature;
+    return pull * select(x < kTiny, 0.0f, reciprocal(x));
+  }
+
+  // Fills in `d` and returns its entropy.
+  UQ_FN Scalar measure(Row& row, const typename Row::Stream& stream, int k, Distribution<Scalar>& d) const {
+    d.peak = largest_of(row, stream, k);
+    Sum<Row> total, moment;
+    row.sweep(
+        [&](const auto& at) {
+          const Pack x = at.load(stream, k), weight = mass(x, d.peak);
+          total.add(at, weight);
+          moment.add(at, weight * exponent(x, d.peak));
+        },
+        total, moment);
+    d.inverse_sum = 1.0f / total.value;
+    d.mean_exponent = moment.value * d.inverse_sum;
+    return max(0.0f, log(total.value) - kLn2 * d.mean_exponent);
+  }
+};
+
+}  // namespace uq

@@ -1,0 +1,45 @@
+"""Builds uqkernels._cpu if there is a C++ compiler, and uqkernels._cuda if there is nvcc too.
+
+UQKERNELS_CUDA=0 skips CUDA. UQKERNELS_STRICT_BUILD=1 makes a missing C++ compiler an error.
+A compiler that is present and fails is always an error.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).parent))
+from tools import native_build
+
+COMPILER = native_build.find_compiler()
+NVCC = native_build.find_nvcc() if os.environ.get("UQKERNELS_CUDA") != "0" else None
+
+if COMPILER is None and os.environ.get("UQKERNELS_STRICT_BUILD") == "1":
+    sys.exit("UQKERNELS_STRICT_BUILD is set, but there is no C++ compiler (GCC or Clang)")
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        assert COMPILER is not None
+        name = extension.name.rpartition("_")[2]
+        folder, output = native_build.ROOT / "build" / name, Path(self.get_ext_fullpath(extension.name))
+        if name == "cpu":
+            native_build.build_cpu(COMPILER, folder, output)
+        elif NVCC is not None:
+            native_build.build_cuda(COMPILER, NVCC, folder, output)
+
+
+names = [] if COMPILER is None else ["cpu", "cuda"] if NVCC else ["cpu"]
+# Another project owns the top-level name triton_kernels.
+TRITON = "uqkernels.triton_kernels"
+setup(
+    packages=[*find_packages(include=["uqkernels*"], exclude=[TRITON]), TRITON],
+    package_dir={"uqkernels": "uqkernels", TRITON: "triton_kernels"},
+    package_data={"uqkernels": ["py.typed"]},
+    include_package_data=False,
+    ext_modules=[Extension(f"uqkernels._{name}", sources=[]) for name in names],
+    cmdclass={"build_ext": NinjaBuild},
+)

@@ -1,0 +1,99 @@
+"""Fits the kernels' polynomials and writes them out for C++ and for Triton.
+
+Run `python -m tools.fit_polynomials` after changing a fit; a test fails while the files are stale.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import mpmath as mp
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+
+
+class Fit(NamedTuple):
+    name: str
+    formula: str
+    function: Callable[[mp.mpf], mp.mpf]
+    interval: tuple[float, float]
+    tolerance: float
+
+
+def _h(x: mp.mpf) -> mp.mpf:
+    return (x - 1) * mp.digamma(x) - mp.loggamma(x) - x + 1
+
+
+# The last three run over t = 1 / x, which maps x ≥ 1 onto the unit interval.
+FITS = (
+    Fit("exp2_tail", "(2^x - 1) / x", lambda x: (2**x - 1) / x, (-0.5, 0.5), 5e-7),
+    Fit("log_tail", "(ln(1 + x) - x) / x^2", lambda x: (mp.log1p(x) - x) / x**2, (-0.293, 0.415), 4e-7),
+    Fit("h_below_one", "h(x) - 1 / x - ln(x)", lambda x: _h(x) - 1 / x - mp.log(x), (0, 1), 1.5e-7),
+    Fit("digamma_above_one", "psi(1 + x)", lambda x: mp.digamma(1 + x), (0, 1), 5e-8),
+    Fit("trigamma_above_one", "psi'(1 + x)", lambda x: mp.psi(1, 1 + x), (0, 1), 1.5e-7),
+    Fit("h_tail", "h(1 / x) - ln(x) / 2", lambda t: _h(1 / t) - mp.log(t) / 2, (0, 1), 8e-8),
+    Fit(
+        "digamma_tail",
+        "-(psi(1 / x) + ln(x) + x / 2) / x^2",
+        lambda t: -(mp.digamma(1 / t) + mp.log(t) + t / 2) / t**2,
+        (0, 1),
+        3e-8,
+    ),
+    Fit(
+        "trigamma_tail",
+        "(psi'(1 / x) - x - x^2 / 2) / x^3",
+        lambda t: (mp.psi(1, 1 / t) - t - t**2 / 2) / t**3,
+        (0, 1),
+        1e-7,
+    ),
+)
+
+
+def coefficients(fit: Fit) -> list[str]:
+    """The shortest Chebyshev truncation within the tolerance, highest power first, as float32."""
+    low, high = fit.interval
+    nodes = (low + high) / 2 + (high - low) / 2 * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
+    with mp.workdps(50):
+        values = np.array([float(fit.function(mp.mpf(x))) for x in nodes])
+    for degree in range(2, 16):
+        series = np.polynomial.Chebyshev.fit(nodes, values, degree, domain=fit.interval)
+        if np.abs(series(nodes) - values).max() <= fit.tolerance:
+            powers = series.convert(kind=np.polynomial.Polynomial).coef
+            return [np.format_float_scientific(np.float32(c), trim="0") for c in powers[::-1]]
+    raise ValueError(f"no polynomial fits {fit.name}")
+
+
+def _summary(fit: Fit) -> str:
+    return f"{fit.formula} on {list(fit.interval)}, within {fit.tolerance:g}"
+
+
+def sources() -> dict[Path, str]:
+    notice = "Written by tools/fit_polynomials.py; do not edit."
+    cpp = [f"// {notice}", "#pragma once", "", '#include "math/portability.h"', "", "namespace uq {"]
+    python = [f'"""{notice}"""', "", "import triton"]
+    for fit in FITS:
+        first, *rest = coefficients(fit)
+        cpp += ["", f"// {_summary(fit)}", "template <class T>", f"UQ_FN T {fit.name}(T x) {{"]
+        cpp += [f"  T y = {first}f;", *(f"  y = y * x {_signed(c)}f;" for c in rest), "  return y;", "}"]
+        python += ["", "", "@triton.jit", f"def {fit.name}(x):", f'    """{_summary(fit)}"""']
+        python += [f"    y = {_plain(first)} * x {_signed(_plain(rest[0]))}"]
+        python += [*(f"    y = y * x {_signed(_plain(c))}" for c in rest[1:]), "    return y"]
+    cpp += ["", "}  // namespace uq"]
+    return {
+        ROOT / "csrc/math/polynomials.h": "\n".join(cpp) + "\n",
+        ROOT / "triton_kernels/polynomials.py": "\n".join(python) + "\n",
+    }
+
+
+def _signed(number: str) -> str:
+    return f"- {number[1:]}" if number.startswith("-") else f"+ {number}"
+
+
+def _plain(number: str) -> str:
+    return number.replace("e+", "e")
+
+
+if __name__ == "__main__":
+    for path, text in sources().items():
+        path.write_text(text)

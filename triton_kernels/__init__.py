@@ -1,0 +1,1 @@
+"""The ops in Triton, installed as `uqkernels.triton_kernels`."""
