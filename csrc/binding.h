@@ -24,7 +24,8 @@ class Binding {
           const py::tuple& saved, const py::dict& options) {
     find(name, AllOps{});
     if (slots[0].cast<int>() != info.row_slots || slots[1].cast<int>() != info.member_slots) {
-      throw std::runtime_error("the compiled " + name + " does not match the Python sources; rebuild uqkernels");
+      throw std::runtime_error("the compiled " + name +
+                               " does not match the Python sources; rebuild uqkernels");
     }
     for (int axis = 0; axis < kRowAxes; ++axis) call.rows[axis] = py::tuple(sizes[0])[axis].cast<int64_t>();
     call.members = sizes[1].cast<int64_t>();
@@ -56,11 +57,13 @@ class Binding {
       View& view = bound.operands[order_[i]];
       if (view.in_memory()) view.data = to_address(values[i], size_of(view.dtype));
       if (view.dtype == Dtype::kNumber) view.number = values[i].cast<float>();
-      if (order_[i] == kFirstOutput && reduces()) bound.total = reinterpret_cast<float*>(to_address(values[i], 4));
+      if (order_[i] == kFirstOutput && reduces())
+        bound.total = reinterpret_cast<float*>(to_address(values[i], 4));
     }
     const bool reduced = call.options.reduction != Reduction::kNone;
     if (call.slots > 0 || reduced) bound.saved.data = to_address(values[order_.size()], 4);
-    if (reduced) bound.mean_factor = reinterpret_cast<float*>(bound.saved.data) + call.slots * call.row_count();
+    if (reduced)
+      bound.mean_factor = reinterpret_cast<float*>(bound.saved.data) + call.slots * call.row_count();
     return bound;
   }
 
@@ -100,10 +103,11 @@ class Binding {
     View view{};
     view.dtype = fields[0].cast<std::string>() == "bool"
                      ? Dtype::kUint8
-                     : to_enum<Dtype>(fields[0], {"", "None", "float32", "bfloat16", "float16", "uint8", "int8",
-                                                  "int16", "int32", "int64"});
+                     : to_enum<Dtype>(fields[0], {"", "None", "float32", "bfloat16", "float16", "uint8",
+                                                  "int8", "int16", "int32", "int64"});
     const int size = size_of(view.dtype);
-    for (int axis = 0; axis < kRowAxes; ++axis) view.row[axis] = size * py::tuple(fields[1])[axis].cast<int64_t>();
+    for (int axis = 0; axis < kRowAxes; ++axis)
+      view.row[axis] = size * py::tuple(fields[1])[axis].cast<int64_t>();
     view.member = size * fields[2].cast<int64_t>();
     view.klass = size * fields[3].cast<int64_t>();
     view.per_class = fields[4].cast<bool>();

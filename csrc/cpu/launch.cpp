@@ -107,8 +107,10 @@ struct Job {
       const int chunk = mailboxes ? turn : __atomic_fetch_add(&next_chunk, 1, __ATOMIC_RELAXED);
       if (chunk >= chunks) break;
       worker.total = worker.weight = {};
-      worker.run(op.passes[call.backward][int(direction)], units * chunk / chunks, units * (chunk + 1) / chunks);
-      if (worker.team.rank == 0) totals[chunk] = sum_lanes(worker.total), weights[chunk] = sum_lanes(worker.weight);
+      worker.run(op.passes[call.backward][int(direction)], units * chunk / chunks,
+                 units * (chunk + 1) / chunks);
+      if (worker.team.rank == 0)
+        totals[chunk] = sum_lanes(worker.total), weights[chunk] = sum_lanes(worker.weight);
     }
     if (worker.saw_bad_label) fail(Status::kBadLabel);
   }
@@ -128,7 +130,8 @@ Status UQ_LAUNCH(int op, const Call& given, int threads) {
   job.chunks = int(bounded(bounded(elements / kElementsPerThread, job.units), kMostChunks));
   threads = int(bounded(elements / kElementsPerThread, threads));
   const int team = int(bounded(call.classes / kElementsPerThread, threads));
-  const bool split = width == 1 && job.units < 4 * threads && job.units % threads != 0 && team > job.units / 2;
+  const bool split =
+      width == 1 && job.units < 4 * threads && job.units % threads != 0 && team > job.units / 2;
   threads = split && team > 1 ? team : int(bounded(job.units, threads));
   job.mailboxes = nullptr;
 #ifdef _OPENMP

@@ -167,7 +167,8 @@ UQ_FN void store(char* address, const Spacing& spacing, const Lanes& lanes, Vec 
 
 // One number, in every lane.
 UQ_FN Vec load_one(const char* address, Dtype dtype) {
-  return UQ_USUALLY(dtype == Dtype::kFloat32) ? read_unaligned<float>(address) : gather(address, 0, dtype, kLanes);
+  return UQ_USUALLY(dtype == Dtype::kFloat32) ? read_unaligned<float>(address)
+                                              : gather(address, 0, dtype, kLanes);
 }
 
 UQ_FN void store_one(char* address, Dtype dtype, Vec value) {
@@ -180,7 +181,8 @@ UQ_FN Vec load_labels(const Call& call, const char* address) {
 #if defined(__AVX512F__)
   const __m512i low = _mm512_loadu_si512(address), high = _mm512_loadu_si512(address + 64);
   const __m512i ignored = _mm512_set1_epi64(call.options.ignore_index), end = _mm512_set1_epi64(call.classes);
-  const Mask skip{_mm512_kunpackb(_mm512_cmpeq_epi64_mask(high, ignored), _mm512_cmpeq_epi64_mask(low, ignored))};
+  const Mask skip{
+      _mm512_kunpackb(_mm512_cmpeq_epi64_mask(high, ignored), _mm512_cmpeq_epi64_mask(low, ignored))};
   const Mask valid{_mm512_kunpackb(_mm512_cmplt_epu64_mask(high, end), _mm512_cmplt_epu64_mask(low, end))};
   const Ints values = Ints(shuffle(Floats(low), Floats(high), [](int i) { return 2 * i; }).v);
   return select(skip, kIgnored, select(valid, __builtin_convertvector(values, Floats), kNaN));

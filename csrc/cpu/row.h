@@ -27,7 +27,9 @@ class CpuRow {
     UQ_FN Vec only(Vec x, float fill) const { return kAlong ? select(lanes.mask, x, fill) : x; }
     UQ_FN Vec partial_sum(Vec x) const { return only(x, 0); }
     UQ_FN Vec load(const Stream& s, int64_t k) const { return uq::load(address(s, k), s.spacing, lanes); }
-    UQ_FN void store(const Stream& s, int64_t k, Vec x) const { uq::store(address(s, k), s.spacing, lanes, x); }
+    UQ_FN void store(const Stream& s, int64_t k, Vec x) const {
+      uq::store(address(s, k), s.spacing, lanes, x);
+    }
     UQ_FN char* address(const Stream& s, int64_t k) const { return s.data + k * s.member + klass * s.klass; }
   };
 
@@ -56,7 +58,11 @@ class CpuRow {
   const Call& call;
 
   UQ_FN explicit CpuRow(Worker& worker)
-      : call(worker.call), worker_(worker), slots_(worker.slots), present_(worker.present), end_(call.classes) {
+      : call(worker.call),
+        worker_(worker),
+        slots_(worker.slots),
+        present_(worker.present),
+        end_(call.classes) {
     if (!kAlong || worker.team.size == 1) return;
     const int64_t share = (call.classes + worker.team.size * 64 - 1) / (worker.team.size * 64) * 64;
     begin_ = worker.team.rank * share;
@@ -108,7 +114,8 @@ class CpuRow {
     if (!has(operand)) return values;
     const View& table = call.operands[operand];
     for (int i = 0; i < worker_.rows.count; ++i) {
-      if (label.v[i] >= 0) values.v[i] = load_one(table.data + int64_t(label.v[i]) * table.klass, table.dtype).v[0];
+      if (label.v[i] >= 0)
+        values.v[i] = load_one(table.data + int64_t(label.v[i]) * table.klass, table.dtype).v[0];
     }
     return kAlong ? values.v[0] : values;
   }

@@ -125,7 +125,8 @@ class Worker {
     spacings_[operand] = Spacing(port.dtype, step);
     const int size = size_of(view.dtype);
     const int64_t members = view.member ? call.members : 1, classes = view.klass ? call.classes : 1;
-    if (direction == Direction::kAlong || step == 0 || step == size || members * classes > kLargestStagedRow) {
+    if (direction == Direction::kAlong || step == 0 || step == size ||
+        members * classes > kLargestStagedRow) {
       return 0;
     }
     Staging staging{operand, members, view.member, classes, size, nullptr};

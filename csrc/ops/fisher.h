@@ -157,7 +157,8 @@ struct Fisher8Loss : GaussianOp {
 
   template <class Row>
   UQ_FN static void backward(Row& row) {
-    restore<Norms>(row, 0).write(row, Points<Row>(row), gradient(kMean), gradient(kLogVar), row.get(kLoss, 0));
+    restore<Norms>(row, 0).write(row, Points<Row>(row), gradient(kMean), gradient(kLogVar),
+                                 row.get(kLoss, 0));
   }
 };
 
@@ -193,7 +194,8 @@ struct GaussianNll : GaussianOp {
     using Pack = typename Row::Pack;
     const Options& options = row.call.options;
     const Points<Row> points(row);
-    const auto by_loss = row.open(kLoss), means = row.open(gradient(kMean)), log_vars = row.open(gradient(kLogVar));
+    const auto by_loss = row.open(kLoss), means = row.open(gradient(kMean)),
+               log_vars = row.open(gradient(kLogVar));
     const bool reduced = options.reduction != Reduction::kNone;
     const Pack by_total = reduced ? row.get(kLoss, 0) * (row.mean_factor() * points.shrink) : 0.0f;
     row.sweep_members([&](const auto& at, int64_t k) {

@@ -59,8 +59,9 @@ struct Ensemble {
 
   template <class At>
   UQ_FN Pack mean_probability(const At& at) const {
-    return sum_members<Pack>(members.count(),
-                             [&](int k) { return row.slot(weight_slot(k)) * row.remember(k, probability(at, k)); });
+    return sum_members<Pack>(members.count(), [&](int k) {
+      return row.slot(weight_slot(k)) * row.remember(k, probability(at, k));
+    });
   }
 
   // Returns the members' mean entropy.
@@ -162,7 +163,8 @@ struct UncertaintyDecomposition : SoftmaxOp {
       baseline.clear();
       row.sweep([&](const auto& at) {
         const auto upstream = at.load(by_probs, 0);
-        for (int k = 0; k < row.call.members; ++k) baseline.add(at, k, upstream * ensemble.probability(at, k)());
+        for (int k = 0; k < row.call.members; ++k)
+          baseline.add(at, k, upstream * ensemble.probability(at, k)());
       });
       baseline.finish();
     }
@@ -176,7 +178,8 @@ struct UncertaintyDecomposition : SoftmaxOp {
 struct JsDivergence : SoftmaxOp {
   static constexpr const char* kName = "js_divergence";
   enum { kOther = kTemperature + 1, kMask };
-  static constexpr int kRowSlots = 2 * UncertaintyDecomposition::kMemberSlots, kTallies = 1, kFixedMembers = 2;
+  static constexpr int kRowSlots = 2 * UncertaintyDecomposition::kMemberSlots, kTallies = 1,
+                       kFixedMembers = 2;
 
   template <class Row>
   struct Two {

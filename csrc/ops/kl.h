@@ -137,7 +137,8 @@ struct PairKl {
     pull = (rest_surplus.value + top_surplus.value) * tau_strength;
     top_class = top_position.value - 1.0f;
     top_gap = gap.value;
-    top_pull = top_surplus.value * gap.slope - top.value * inverse_strength * rest_surplus.value * tau_strength;
+    top_pull =
+        top_surplus.value * gap.slope - top.value * inverse_strength * rest_surplus.value * tau_strength;
     return max(0.0f, terms.value - top_surplus.value * gap.value - stirling_gap(other.value, strength.value));
   }
 
@@ -155,7 +156,8 @@ struct PairKl {
 
   template <class At, class Pack>
   UQ_FN Pack beta_slope(const At& at, const Pair<Pack>& x) const {
-    const Pack inverse = reciprocal(x.alpha * ratio), odds = x.beta * inverse, excess = -mismatch(x) * inverse;
+    const Pack inverse = reciprocal(x.alpha * ratio), odds = x.beta * inverse,
+               excess = -mismatch(x) * inverse;
     const Pack correction = select(abs(excess) < 0.5f, (excess - minus_one(odds)) * reciprocal(odds), 0.0f);
     const Pack gap = select(at.index() == top_class, top_gap, delta_alpha - delta(x.alpha));
     return (log(odds) + correction) + ((delta(x.beta) - delta_beta) + gap);

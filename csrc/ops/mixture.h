@@ -104,8 +104,9 @@ struct MixtureTargetKl : EvidenceOp {
     Compensated<typename Row::Scalar> total;
     for (int k = 0; k < row.call.members; ++k) {
       PairKl<typename Row::Scalar> kl;
-      total.add(kl.measure(
-          row, [&](const auto& at) { return pair(row.call.options, at, heads.load(at, k).alpha, counted.label); }));
+      total.add(kl.measure(row, [&](const auto& at) {
+        return pair(row.call.options, at, heads.load(at, k).alpha, counted.label);
+      }));
       save(row, k * kMemberSlots, kl);
     }
     counted.finish(row, total.value() / float(row.call.members));
@@ -122,7 +123,8 @@ struct MixtureTargetKl : EvidenceOp {
         const auto kl = restore<PairKl>(row, k * kMemberSlots);
         const auto evidence = heads.load(at, k);
         const auto x = pair(row.call.options, at, evidence.alpha, counted.label);
-        const auto pull = row.call.options.reverse ? kl.alpha_log_slope(at, x) : x.beta * kl.beta_slope(at, x);
+        const auto pull =
+            row.call.options.reverse ? kl.alpha_log_slope(at, x) : x.beta * kl.beta_slope(at, x);
         gradients.add(at, k, evidence, upstream * pull);
       }
     });
@@ -138,7 +140,8 @@ struct FisherProxy : Op {
   UQ_FN static auto pseudo_label(Row& row, const typename Row::Stream& logits) {
     Argmax<Row> top;
     row.sweep([&](const auto& at) {
-      top.add(at, sum_members<typename Row::Pack>(row.call.members, [&](int k) { return at.load(logits, k); }));
+      top.add(at,
+              sum_members<typename Row::Pack>(row.call.members, [&](int k) { return at.load(logits, k); }));
     });
     top.finish(row);
     return top.index;

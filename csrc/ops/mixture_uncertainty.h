@@ -35,7 +35,8 @@ struct MixtureUncertainty : EvidenceOp {
   // Splits a class's -ln p into ψ(S + 1) - ψ(α + 1) and the rest. Their means under p are a head's parts.
   template <class Pack, class Scalar>
   UQ_FN static Parts<Pack> split_surprise(Pack alpha, const Head<Scalar>& head) {
-    const Pack surprise = -log(alpha * head.inverse_strength), epistemic = digamma_excess(alpha) - head.excess;
+    const Pack surprise = -log(alpha * head.inverse_strength),
+               epistemic = digamma_excess(alpha) - head.excess;
     const auto weak = head.inverse_strength > 1.0f;
     if (!any(weak)) return {surprise - epistemic, epistemic};
     const Pack aleatoric = head.excess - digamma_above_one(alpha);
@@ -122,7 +123,8 @@ struct MixtureUncertainty : EvidenceOp {
       mean_epistemic.add(weight * epistemic[k]);
     }
     const Scalar fault = taint(saved.strength);
-    const Parts<Scalar> parts{max(0.0f, mean_aleatoric.value() + fault), max(0.0f, mean_epistemic.value() + fault)};
+    const Parts<Scalar> parts{max(0.0f, mean_aleatoric.value() + fault),
+                              max(0.0f, mean_epistemic.value() + fault)};
     const Scalar total = parts.aleatoric + parts.epistemic;
     saved.entropy = gate.present ? max(0.0f, gated_entropy.value) : total;
     save(row, 0, saved);
@@ -144,7 +146,8 @@ struct MixtureUncertainty : EvidenceOp {
     Scalar by_entropy, inverse_gated, baseline;
     bool has_probs, active;
 
-    UQ_FN GatedSlope(Row& row, const Heads<Row, true>& heads, const Gate<Row>& gate, const Saved<Scalar>& saved)
+    UQ_FN GatedSlope(Row& row, const Heads<Row, true>& heads, const Gate<Row>& gate,
+                     const Saved<Scalar>& saved)
         : by_probs(row.open(kProbs)),
           by_entropy(gate.present ? row.get(kEntropy, 0) : 0.0f),
           inverse_gated(saved.inverse_gated),
@@ -155,7 +158,8 @@ struct MixtureUncertainty : EvidenceOp {
       Sum<Row> mean;
       row.sweep(
           [&](const auto& at) {
-            mean.add(at, mean_probability(row, heads, at) * gate.load(at) * inverse_gated * at.load(by_probs, 0));
+            mean.add(at,
+                     mean_probability(row, heads, at) * gate.load(at) * inverse_gated * at.load(by_probs, 0));
           },
           mean);
       baseline = baseline + mean.value;
@@ -224,7 +228,8 @@ struct MixtureUncertainty : EvidenceOp {
 
     if (!row.has(gradient(kWeights))) return;
     const Weights<Row> weights(row, kWeights);
-    const Scalar mean = sum_members<Scalar>(row.call.members, [&](int k) { return weights[k] * baseline(k); });
+    const Scalar mean =
+        sum_members<Scalar>(row.call.members, [&](int k) { return weights[k] * baseline(k); });
     for (int k = 0; k < row.call.members; ++k) {
       const Scalar strength = 1.0f / restore<Head>(row, head_slot(k)).inverse_strength;
       const Scalar slope = (baseline(k) - mean) + by_strength * (strength - saved.strength);

@@ -45,7 +45,9 @@ struct Softmax {
     if (from_logits) return exp2(softmax_exponent(x, peak, factor));
     return nan_unless(x >= 0.0f, x) * reciprocal(peak);
   }
-  UQ_FN Pack probability(Pack x, const Distribution<Scalar>& d) const { return mass(x, d.peak) * d.inverse_sum; }
+  UQ_FN Pack probability(Pack x, const Distribution<Scalar>& d) const {
+    return mass(x, d.peak) * d.inverse_sum;
+  }
 
   // -ln p - H: the entropy's slope by a probability, less its mean.
   UQ_FN Pack centred_surprise(Pack x, const Distribution<Scalar>& d) const {

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from tests.support.backends import BACKENDS, REFERENCE, activated
+
+_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=40, derandomize=True, phases=[Phase.generate], **_common)
+settings.register_profile("stress", max_examples=1000, print_blob=True, phases=[Phase.generate], **_common)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(params=BACKENDS, ids=lambda backend: backend.id)
+def backend(request):
+    """Runs a test on every backend, and fails it if that backend launched no kernel."""
+    with activated(request.param) as launched:
+        yield request.param
+    assert launched or request.param is REFERENCE or request.node.was_skipped
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.when != "teardown":
+        item.was_skipped = not report.passed
+    return report

@@ -1,0 +1,81 @@
+"""The backends that the op tests run on, and the proof that each one really ran."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+
+import uqkernels
+from uqkernels.backends import selection
+from uqkernels.ops import plans
+
+
+@dataclass(frozen=True)
+class Backend:
+    id: str
+    name: str  # for use_backend
+    device: str = "cpu"
+    setup: Callable = nullcontext
+    max_elements: int = 400_000  # of a drawn case
+    emulated: bool = False
+    truncates_bfloat16: bool = False
+
+    @property
+    def raises_on_bad_labels(self):
+        return self.name in ("cpu", "reference")
+
+
+@contextmanager
+def _instruction_set(name):
+    module = selection.load("cpu", torch.device("cpu")).module
+    if name not in module.instruction_sets():
+        pytest.skip(f"this processor has no {name}")
+    previous = module.instruction_set()
+    module.select_instruction_set(name)
+    yield
+    assert module.instruction_set() == name
+    module.select_instruction_set(previous)
+
+
+def _cpu(name):
+    return Backend(f"cpu-{name}", "cpu", setup=lambda: _instruction_set(name))
+
+
+REFERENCE = Backend("reference", "reference")
+BACKENDS = [REFERENCE, _cpu("avx512"), _cpu("avx2"), _cpu("baseline")]
+
+if wanted := os.environ.get("UQKERNELS_TEST_BACKENDS"):
+    BACKENDS = [backend for backend in BACKENDS if backend.id.startswith(tuple(wanted.split(",")))]
+
+
+@contextmanager
+def _fresh_outputs_are_nan():
+    """In this mode torch.empty fills its result, so an element that no kernel writes shows."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)
+
+
+@contextmanager
+def activated(backend):
+    """Yields the list of the calls that the backend launches."""
+    launched = []
+    with ExitStack() as stack:
+        stack.enter_context(backend.setup())
+        stack.enter_context(uqkernels.use_backend(backend.name))
+        stack.enter_context(_fresh_outputs_are_nan())
+        stack.enter_context(mock.patch.object(plans, "_plans", {}))
+        if backend is not REFERENCE:
+            kind = type(selection.load(backend.name, torch.device(backend.device)))
+            prepare = kind.prepare
+
+            def recording(self, call):
+                launch = prepare(self, call)
+                return lambda values: launched.append(call) or launch(values)
+
+            stack.enter_context(mock.patch.object(kind, "prepare", recording))
+        yield launched

@@ -1,0 +1,37 @@
+"""The accuracy table of docs/accuracy.md. `x` is the exact value."""
+
+import math
+
+
+def kl(x, classes, other_sum=0.0):
+    return 1e-5 * x + 1e-6 * classes + 1e-6 * (x * other_sum).sqrt()
+
+
+def entropy(x):
+    """Also a data term."""
+    return 1e-5 * x.abs() + 2e-6
+
+
+def jsd(x):
+    return 1e-5 * x + 2e-6 * x.sqrt() + 1e-12
+
+
+def mutual_information(x, strength):
+    return 1e-5 * x + 2e-6 / (1 + strength)
+
+
+def gaussian_nll(x, log_var):
+    return 1e-5 * x.abs() + 1e-6 * (2 + log_var.abs())
+
+
+def relative(x):
+    """Probabilities, strengths and signals."""
+    return 1e-5 * x.abs() + 1e-30
+
+
+def gradient_floor(classes):
+    return 1e-6 * math.sqrt(classes)
+
+
+def softmax_gradient_floor(p, temperature):
+    return 2e-6 * p.square().sum(-1).sqrt() / temperature
