@@ -3,8 +3,9 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 Loader = Iterable[Sequence[Any]]
 
 RECIPES = ("recommended", "paper")
+SettingsT = TypeVar("SettingsT")
 
 
 @dataclass(frozen=True)
@@ -126,3 +128,18 @@ def check_positive_int(**values: object) -> None:
     for name, value in values.items():
         if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:
             raise ValueError(f"{name} must be a positive integer, got {value!r}")
+
+
+def check_range(kind: Literal["positive", "non-negative"], **values: float) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Real) or not 0 <= value < math.inf or (kind == "positive" and value == 0):
+            raise ValueError(f"{name} must be a {kind} number, got {value!r}")
+
+
+def resolve_recipe(defaults: Mapping[str, SettingsT], recipe: str, overrides: Mapping[str, Any]) -> SettingsT:
+    """A recipe's dataclass of settings, with the user's `overrides`."""
+    check_choice("recipe", recipe, defaults)
+    settings: Any = defaults[recipe]
+    if unknown := overrides.keys() - vars(settings).keys():
+        raise TypeError(f"unknown setting {min(unknown)!r}; the settings are {', '.join(vars(settings))}")
+    return replace(settings, **overrides)

@@ -1,0 +1,284 @@
+"""GEM-FI (arXiv 2605.03750): a gated mixture of evidential heads, scaled by the density of the features."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uqkernels.methods.base import (
+    Loader,
+    Method,
+    MethodOutput,
+    batches_on,
+    check_choice,
+    check_positive_int,
+    evaluating,
+    resolve_recipe,
+)
+from uqkernels.methods.gem_density import ClassGaussians, Support
+from uqkernels.methods.gem_settings import DEFAULTS
+from uqkernels.methods.spectral import apply_spectral_norm
+from uqkernels.ops.dirichlet import evidential_loss
+from uqkernels.ops.mixture import fisher_proxy, mixture_loss, mixture_uncertainty
+from uqkernels.ops.results import EvidentialUncertainty
+
+_ENERGY_CLIP = 50.0
+# Virtual outliers are drawn once an epoch, with the density; a step picks from this pool.
+_OUTLIER_POOL = 2048
+# Without validation data, ρ is standardised on every tenth training row, up to this many.
+_MAX_HELD_OUT = 5000
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GEMPrediction(EvidentialUncertainty):
+    """The mixture's scores, with `energy`, the features' `log_density`, `rho` and the router's `weights`."""
+
+    energy: Tensor
+    log_density: Tensor
+    rho: Tensor
+    weights: Tensor
+
+
+torch.export.register_dataclass(GEMPrediction, serialized_type_name="uqkernels.GEMPrediction")
+
+
+@dataclass(frozen=True)
+class _Readout:
+    """What the small networks make of N rows of features."""
+
+    energy: Tensor  # [N]
+    gate: Tensor  # [N, C]
+    routing: Tensor  # [N, K], before the softmax
+    logits: Tensor  # [N, K, C]
+    rho: Tensor | None  # [N]
+
+    def first(self, rows: int) -> "_Readout":
+        rho = None if self.rho is None else self.rho[:rows]
+        return _Readout(self.energy[:rows], self.gate[:rows], self.routing[:rows], self.logits[:rows], rho)
+
+
+class GEM(Method):
+    """A classifier whose Dirichlet heads lose their evidence where training features were scarce.
+
+    Args:
+        backbone: maps a batch of inputs to features [N, feature_dim]; `nn.Identity()` for cached features.
+        variant: "core" has one gated head; "mix" has three and a router; "fi" adds the Fisher, energy and
+            entropy terms and the outliers.
+        recipe: "recommended" or "paper"; it sets the defaults of `settings`.
+        settings: the fields that docs/gem.md lists, such as num_heads, density, covariance and kl_weight.
+    """
+
+    outlier_pool: Tensor | None
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        feature_dim: int,
+        num_classes: int,
+        variant: Literal["core", "mix", "fi"] = "fi",
+        *,
+        recipe: Literal["recommended", "paper"] = "recommended",
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        check_positive_int(feature_dim=feature_dim, num_classes=num_classes)
+        check_choice("variant", variant, ("core", "mix", "fi"))
+        self.settings = chosen = resolve_recipe(DEFAULTS, recipe, settings)
+        self.num_heads = chosen.num_heads or (1 if variant == "core" else 3)
+        if variant == "core" and self.num_heads != 1:
+            raise ValueError(
+                f'variant="core" has one head, got num_heads={self.num_heads}; use "mix" or "fi"'
+            )
+        self.backbone, self.feature_dim, self.num_classes = backbone, feature_dim, num_classes
+        self.variant = variant
+
+        def mlp(inputs: int, outputs: int) -> nn.Module:
+            return nn.Sequential(nn.Linear(inputs, chosen.width), nn.ReLU(), nn.Linear(chosen.width, outputs))
+
+        self.energy = mlp(feature_dim, 1)
+        self.gate = mlp(feature_dim + 1, num_classes)
+        self.router = mlp(feature_dim + 1, self.num_heads) if self.num_heads > 1 else None
+        self.heads = nn.ModuleList(mlp(feature_dim, num_classes) for _ in range(self.num_heads))
+        if chosen.spectral_norm:
+            apply_spectral_norm(self.energy)
+            apply_spectral_norm(self.gate)
+
+        virtual = variant == "fi" and chosen.virtual_outliers > 0
+        self.register_buffer("outlier_pool", torch.zeros(_OUTLIER_POOL, feature_dim) if virtual else None)
+        self.support = None
+        if virtual or chosen.density != "off":
+            gaussians = ClassGaussians(num_classes, feature_dim, chosen.covariance, chosen.shrinkage)
+            self.support = Support(gaussians, chosen.density_exponent)
+
+    def forward(self, x: Any, target: Tensor, outliers: Tensor | None = None) -> MethodOutput:
+        """The loss; "fi" also takes auxiliary `outliers`, inputs like `x` that belong to no class.
+
+        The parts are the loss's terms, weights included, so they add up to it; `clipped`, the share of logits
+        beyond the clip; and `head_usage_k`, the router's mean weight for head k.
+        """
+        features, outlier_shares = self._features_and_outliers(x, outliers)
+        settings, rows = self.settings, len(features) - len(outlier_shares)
+        if target.shape != (rows,):
+            raise ValueError(f"target must be [{rows}] like the batch, got {tuple(target.shape)}")
+        everything = self._read(
+            features, self._density(features)[1] if settings.density_in_training else None
+        )
+        batch = everything.first(rows)
+        weights = usage = batch.routing.softmax(1)
+
+        terms = {}
+        if self.variant == "fi":
+            fisher = fisher_proxy(
+                batch.logits, target if settings.fisher_labels == "true" else None, member_dim=1
+            )
+            if self.training:
+                share = fisher / fisher.sum(1, keepdim=True).clamp_min(1e-30)
+                weights = (batch.routing + settings.fisher_weight * (1 - share)).softmax(1)
+            terms["fisher"] = settings.fisher_weight * (weights * fisher).sum(1).mean()
+            terms |= self._energy_and_entropy_terms(everything, weights, outlier_shares)
+        terms["evidential"] = self._evidential_term(batch, weights, target)
+        if settings.head_weight:
+            terms["heads"] = settings.head_weight * self._heads_nll(batch, target)
+        if settings.balance_weight and self.router is not None:
+            # KL[uniform ‖ w]. Left alone, the router picks one head, and the mixture is that head.
+            imbalance = -batch.routing.float().log_softmax(1).mean() - math.log(self.num_heads)
+            terms["balance"] = settings.balance_weight * imbalance
+
+        parts = {
+            **terms,
+            "clipped": (batch.logits.abs() > settings.clip).float().mean(),
+            **{f"head_usage_{head}": mean for head, mean in enumerate(usage.mean(0))},
+        }
+        loss = torch.stack(list(terms.values())).sum()
+        return MethodOutput(loss, {name: value.detach() for name, value in parts.items()})
+
+    def predict(self, x: Any) -> GEMPrediction:
+        """The prediction and its scores. A low `strength` is the best sign of an unfamiliar input."""
+        with evaluating(self):
+            features = self._features(x)
+            log_density, rho = self._density(features)
+            readout = self._read(features, rho)
+            weights = readout.routing.softmax(1)
+            scores = self._scores(readout, weights, return_probs=True)
+        extras = {"energy": readout.energy, "log_density": log_density, "rho": rho, "weights": weights}
+        return GEMPrediction(**vars(scores), **extras)
+
+    def end_epoch(self, train_loader: Loader, val_loader: Loader | None = None) -> None:
+        """Refit the density to the training features, standardise ρ, and draw new virtual outliers.
+
+        ρ is standardised on `val_loader`, or else on a tenth of the rows, kept out of the Gaussians.
+        """
+        if self.support is None:
+            return
+        gaussians, standardize = self.support.gaussians, self.settings.density == "standardized"
+        with evaluating(self):
+            sums, held_out, seen = gaussians.new_sums(), [], 0
+            for x, target, *_ in batches_on(self.device, train_loader, "train_loader"):
+                features, keep = self._features(x), self._labelled(target)
+                if standardize and val_loader is None and seen < 10 * _MAX_HELD_OUT:
+                    tenth = torch.arange(seen, seen + len(features), device=features.device) % 10 == 9
+                    held_out.append(features[tenth])
+                    keep &= ~tenth
+                sums.add(features[keep], target[keep])
+                seen += len(features)
+            if standardize and val_loader is not None:
+                held_out = [self._features(x) for x, *_ in batches_on(self.device, val_loader, "val_loader")]
+            if standardize and sum(map(len, held_out)) < 2:
+                raise ValueError(
+                    'density="standardized" needs 2 rows in val_loader, or else 20 in train_loader'
+                )
+
+            gaussians.fit(sums)
+            self.support.fitted.fill_(True)
+            if standardize:
+                self.support.standardize(gaussians.log_density(torch.cat(held_out)))
+            if self.outlier_pool is not None:
+                self.outlier_pool.copy_(gaussians.sample_outliers(_OUTLIER_POOL))
+
+    def _labelled(self, target: Tensor) -> Tensor:
+        labelled = target.long() != -100
+        if (labelled & ((target < 0) | (target >= self.num_classes))).any():
+            raise ValueError(f"target must hold classes in [0, {self.num_classes}), or -100")
+        return labelled
+
+    def _features(self, x: Any) -> Tensor:
+        features = self.backbone(x)
+        if not isinstance(features, Tensor) or features.shape[1:] != (self.feature_dim,):
+            got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise ValueError(f"backbone must return features [N, feature_dim={self.feature_dim}], got {got}")
+        return features
+
+    def _features_and_outliers(self, x: Any, outliers: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The batch's features followed by the outliers', and each outlier's share of their mean."""
+        if outliers is not None:
+            if self.variant != "fi":
+                raise ValueError(f'only variant="fi" trains on outliers, and this is "{self.variant}"')
+            if not isinstance(x, Tensor) or outliers.shape[1:] != x.shape[1:]:
+                raise ValueError(f"outliers {tuple(outliers.shape)} and x must be tensors of one input shape")
+            # One pass, or batch normalisation would hide the difference between the two.
+            x = torch.cat([x, outliers])
+        features = self._features(x)
+        counts = torch.ones(0 if outliers is None else len(outliers), device=features.device)
+        if self.outlier_pool is not None and self.support is not None:
+            picks = torch.randint(_OUTLIER_POOL, (self.settings.virtual_outliers,), device=features.device)
+            features = torch.cat([features, self.outlier_pool[picks].to(features.dtype)])
+            # The pool is empty before the first fit. A share of 0 says so without waiting for the device.
+            counts = torch.cat([counts, self.support.fitted.float().expand(len(picks))])
+        return features, counts / counts.sum().clamp_min(1)
+
+    def _read(self, features: Tensor, rho: Tensor | None) -> _Readout:
+        energy = self.energy(features)
+        context = torch.cat([features, energy.sigmoid()], dim=1)
+        low, high = self.settings.gate_range
+        gate = low + (high - low) * self.gate(context).sigmoid()
+        routing = torch.zeros_like(energy) if self.router is None else self.router(context)
+        logits = torch.stack([head(features) for head in self.heads], dim=1)
+        return _Readout(energy[:, 0], gate, routing, logits, rho)
+
+    def _density(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density (0 with the density off) and ρ."""
+        if self.support is None or self.settings.density == "off":
+            return features.new_zeros(len(features)), features.new_ones(len(features))
+        log_density = self.support.gaussians.log_density(features)
+        return log_density, self.support(log_density)
+
+    def _evidence(self, rho: Tensor | None) -> dict[str, Any]:
+        return {"activation": "exp", "prior": self.settings.epsilon, "clip": self.settings.clip, "scale": rho}
+
+    def _scores(
+        self, readout: _Readout, weights: Tensor, return_probs: bool = False
+    ) -> EvidentialUncertainty:
+        options = {"gate": readout.gate, "return_probs": return_probs, **self._evidence(readout.rho)}
+        return mixture_uncertainty(readout.logits, weights, member_dim=1, **options)
+
+    def _evidential_term(self, batch: _Readout, weights: Tensor, target: Tensor) -> Tensor:
+        options = {"gate": batch.gate, "kl_weight": self.settings.kl_weight, **self._evidence(batch.rho)}
+        if self.variant == "core":
+            return evidential_loss(
+                batch.logits[:, 0], target, data_term="brier", kl_mask_target=False, **options
+            )
+        return mixture_loss(batch.logits, weights, target, member_dim=1, **options)
+
+    def _heads_nll(self, batch: _Readout, target: Tensor) -> Tensor:
+        """mean_k −ln p_k,y: every head learns every input, not only those routed to it."""
+        rho = None if batch.rho is None else batch.rho[:, None].expand_as(batch.routing)
+        targets = target[:, None].expand_as(batch.routing)
+        return evidential_loss(batch.logits, targets, kl_weight=0.0, **self._evidence(rho))
+
+    def _energy_and_entropy_terms(
+        self, everything: _Readout, batch_weights: Tensor, outlier_shares: Tensor
+    ) -> dict[str, Tensor]:
+        settings, rows = self.settings, len(batch_weights)
+        weights = torch.cat([batch_weights, everything.routing[rows:].softmax(1)])
+        entropy = self._scores(everything, weights).entropy
+        energy = everything.energy.clamp(-_ENERGY_CLIP, _ENERGY_CLIP)
+        shortfall = (outlier_shares * F.softplus(settings.energy_margin - energy[rows:])).sum()
+        return {
+            "energy": settings.energy_weight * F.softplus(energy[:rows]).mean(),
+            "outlier_energy": settings.energy_weight * settings.outlier_energy_weight * shortfall,
+            "entropy": settings.entropy_weight * entropy[:rows].mean(),
+            "outlier_entropy": -settings.outlier_entropy_weight * (outlier_shares * entropy[rows:]).sum(),
+        }
