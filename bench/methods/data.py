@@ -36,17 +36,22 @@ def split_indices(size: int, held_out: int, seed: int) -> tuple[Tensor, Tensor]:
     return order[held_out:], order[:held_out]
 
 
+def take(tensors: Any, rows: Tensor) -> Any:
+    """Those rows of a tensor, or of every tensor in nested tuples."""
+    return tensors[rows] if isinstance(tensors, Tensor) else tuple(take(part, rows) for part in tensors)
+
+
 class Batches:
     """A loader over in-memory tensors. It slices whole batches, where DataLoader stacks single rows."""
 
-    def __init__(self, *tensors: Tensor, batch_size: int, shuffle: bool = False) -> None:
+    def __init__(self, *tensors: Tensor | tuple[Tensor, ...], batch_size: int, shuffle: bool = False) -> None:
         self.tensors, self.batch_size, self.shuffle = tensors, batch_size, shuffle
 
     def __len__(self) -> int:
-        return -(-len(self.tensors[0]) // self.batch_size)
+        return -(-len(self.tensors[-1]) // self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        size = len(self.tensors[0])
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        size = len(self.tensors[-1])
         order = torch.randperm(size) if self.shuffle else torch.arange(size)
         for rows in order.split(self.batch_size):
-            yield tuple(tensor[rows] for tensor in self.tensors)
+            yield take(self.tensors, rows)
