@@ -1,6 +1,7 @@
 import math
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,7 +78,7 @@ def test_a_run_killed_while_saving_resumes_bit_for_bit(tmp_path, monkeypatch, ow
     def train(**options):
         model = Softmax()
         loader = iris(shuffle=True, generator=torch.Generator().manual_seed(1) if own_generator else None)
-        return model, fit(model, loader, epochs=4, progress=False, **options)
+        return model, fit(model, loader, epochs=4, lr=np.float64(0.01), progress=False, **options)
 
     def die_halfway(state, file):
         file.write(b"half a checkpoint")
@@ -108,11 +109,20 @@ def test_a_foreign_file_is_neither_read_nor_overwritten(tmp_path, content):
     assert path.read_bytes() == before
 
 
-def test_a_checkpoint_of_another_setup_is_refused(tmp_path):
+@pytest.mark.parametrize("change", [{"scheduler": None}, {"lr": 0.5}])
+def test_a_checkpoint_of_another_setup_is_refused(tmp_path, change):
     options = {"epochs": 1, "checkpoint": tmp_path / "run.pt", "progress": False}
     fit(Softmax(), iris(), **options)
     with pytest.raises(ValueError, match="is from a run of"):
-        fit(Softmax(), iris(), scheduler=None, **options)
+        fit(Softmax(), iris(), **change, **options)
+
+
+def test_an_unwritable_checkpoint_fails_before_any_work(tmp_path):
+    model = Softmax()
+    (tmp_path / "file").touch()
+    with pytest.raises(FileExistsError):
+        fit(model, iris(), epochs=1, checkpoint=tmp_path / "file" / "run.pt", progress=False)
+    assert model.calls == []
 
 
 def test_a_non_finite_loss_stops_before_it_reaches_the_weights():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -27,38 +28,41 @@ class Run:
     step: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        # Resuming overwrites the rates, so a run with other ones is refused rather than silently changed.
+        rates = [float(group.get("initial_lr", group["lr"])) for group in self.optimizer.param_groups]
+        parts = [part for part in (self.method, self.optimizer, self.scheduler) if part is not None]
+        self.setup = [*(type(part).__name__ for part in parts), *rates]
+
     def save(self, path: Path) -> None:
         """Replace `path` atomically: a kill at any moment leaves the old checkpoint or the new one."""
-        device = self.method.device
-        state = {
-            FORMAT_KEY: FORMAT_VERSION,
-            "setup": self._setup(),
-            "model": self.method.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "scheduler": self.scheduler and self.scheduler.state_dict(),
-            "step": self.step,
-            "history": self.history,
-            "rng": {"cpu": torch.get_rng_state()},
-        }
-        rng: Any = state["rng"]
+        device, rng = self.method.device, {"cpu": torch.get_rng_state()}
         if device.type != "cpu":
             rng[device.type] = torch.get_device_module(device).get_rng_state(device)
         if self.loader_generator is not None:
             rng["loader"] = self.loader_generator.get_state()
-
-        partial = path.with_name(f"{path.name}.partial")
-        with partial.open("wb") as file:
+        state = {
+            FORMAT_KEY: FORMAT_VERSION,
+            "setup": self.setup,
+            "model": self.method.state_dict(),
+            "optimizer": _without_numpy(self.optimizer.state_dict()),
+            "scheduler": self.scheduler and _without_numpy(self.scheduler.state_dict()),
+            "step": self.step,
+            "history": self.history,
+            "rng": rng,
+        }
+        with _partial(path).open("wb") as file:
             torch.save(state, file)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _partial(path).replace(path)
 
     def restore(self, path: Path) -> None:
         state = _read(path)
-        if state["setup"] != self._setup():
+        if state["setup"] != self.setup:
             raise ValueError(
-                f"checkpoint {path} is from a run of {state['setup']}, but this is {self._setup()}; "
-                "pass another path to start afresh"
+                f"checkpoint {path} is from a run of {state['setup']}, but this is {self.setup}; "
+                "pass another path to start a new run"
             )
         self.method.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
@@ -73,10 +77,25 @@ class Run:
         if self.loader_generator is not None and "loader" in rng:
             self.loader_generator.set_state(rng["loader"])
 
-    def _setup(self) -> list[str]:
-        return [
-            type(part).__name__ for part in (self.method, self.optimizer, self.scheduler) if part is not None
-        ]
+
+def check_writable(path: Path) -> None:
+    """Fail now rather than after the first epoch."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _partial(path).touch()
+    _partial(path).unlink()
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+def _without_numpy(value: Any) -> Any:
+    """A rate from a NumPy sweep or schedule would make the file unreadable under `weights_only`."""
+    if type(value) is dict:
+        return {key: _without_numpy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _read(path: Path) -> dict[str, Any]:

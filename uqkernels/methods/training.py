@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from uqkernels._extras import require
 from uqkernels.methods.base import Loader, Method, MethodOutput, batches_on, check_positive_int, evaluating
-from uqkernels.methods.checkpoint import Run
+from uqkernels.methods.checkpoint import Run, check_writable
 
 
 def fit(
@@ -66,13 +66,12 @@ def fit(
     tqdm = require("tqdm.auto", "tqdm", "fit(progress=True)").tqdm if progress else None
 
     path = None if checkpoint is None else Path(checkpoint)
+    if path is not None:
+        check_writable(path)
     if path is not None and path.exists():
         run.restore(path)
     else:
         method.prepare(train_loader, val_loader)
-        if path is not None:  # An unwritable path fails now, not after the first epoch.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            run.save(path)
 
     bar = tqdm(total=total_steps, initial=run.step, desc=type(method).__name__) if tqdm else None
     try:
