@@ -2,14 +2,29 @@
 
 from uqkernels.metrics.classification import RiskCoverage, brier, ece, nll, risk_coverage
 from uqkernels.metrics.detection import aupr, auroc, fpr_at_tpr
+from uqkernels.metrics.long_tail import ShotAccuracy, shot_accuracy
+from uqkernels.metrics.regression import (
+    interval_coverage,
+    regression_ece,
+    regression_nll,
+    rmse,
+    weak_lensing_score,
+)
 
 __all__ = [
     "RiskCoverage",
+    "ShotAccuracy",
     "aupr",
     "auroc",
     "brier",
     "ece",
     "fpr_at_tpr",
+    "interval_coverage",
     "nll",
+    "regression_ece",
+    "regression_nll",
     "risk_coverage",
+    "rmse",
+    "shot_accuracy",
+    "weak_lensing_score",
 ]
