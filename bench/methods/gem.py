@@ -7,7 +7,7 @@ resnet18  the paper's full recipe: a spectrally normalised ResNet-18 from scratc
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from bench.methods.records import Records, argument_parser, table
 from uqkernels import active_backend, fit, metrics
 from uqkernels.methods import GEM, Method, apply_spectral_norm
 
+BATCH_SIZE = 128
 Labelled = tuple[Tensor, Tensor]
 # The sign that makes each score higher on familiar inputs.
 SCORES = {"confidence": 1, "strength": 1, "epistemic": -1, "log_density": 1, "energy": -1}
@@ -71,6 +72,13 @@ class Experiment:
     val: Labelled
     test: Labelled
     ood: dict[str, Tensor]
+
+    def shortened(self, batches: int) -> "Experiment":
+        """One epoch, on that many batches of each set."""
+        rows = batches * BATCH_SIZE
+        train, val, test = ((x[:rows], y[:rows]) for x, y in (self.train, self.val, self.test))
+        ood = {name: x[:rows] for name, x in self.ood.items()}
+        return replace(self, epochs=1, train=train, val=val, test=test, ood=ood)
 
 
 def split(data: Labelled, held_out: int) -> list[Labelled]:
@@ -129,7 +137,7 @@ def head_agreement(model: GEM, inputs: Tensor) -> float:
 def measure(experiment: Experiment, options: dict[str, Any], **fit_options: Any) -> dict[str, Any]:
     model = build(experiment, **options)
     train, val = (
-        Batches(*experiment.train, batch_size=128, shuffle=True),
+        Batches(*experiment.train, batch_size=BATCH_SIZE, shuffle=True),
         Batches(*experiment.val, batch_size=250),
     )
     last_epoch = fit(
@@ -165,13 +173,17 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--experiments", nargs="+", choices=MODELS, default=["mnist", "cifar", "remedies"])
     parser.add_argument("--models", nargs="+", help="only these rows of the table")
-    parser.add_argument("--max-steps", type=int, help="cut every run short, to try it out")
+    parser.add_argument(
+        "--max-steps", type=int, help="try it out: one epoch, on this many batches of each set"
+    )
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
     records = Records(args.results / "gem.jsonl")
     for name in args.experiments:
         experiment = load_experiment(name, args.data, args.cache)
+        if args.max_steps is not None:
+            experiment = experiment.shortened(args.max_steps)
         key = {"experiment": name, "max_steps": args.max_steps}
         models = [model for model in MODELS[name] if not args.models or model in args.models]
         if not models:
@@ -179,7 +191,7 @@ def main() -> None:
         rows = []
         for seed in args.seeds:
             for model in models:
-                options = {"device": args.device, "max_steps": args.max_steps}
+                options = {"device": args.device}
                 if name == "resnet18" and args.max_steps is None:
                     options["checkpoint"] = args.cache / f"gem-resnet18 {model} {seed}.pt"
                 run = partial(measure, experiment, MODELS[name][model], **options)

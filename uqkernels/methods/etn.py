@@ -26,8 +26,9 @@ from uqkernels.ops.results import EvidentialUncertainty
 # The matrix transform's last layer has width × C² weights: 8 million here.
 MAX_MATRIX_CLASSES = 256
 IGNORE_INDEX = -100
-# Above this many logits the rows go in four blocks, which keeps the temporaries well under the logits' size.
+# Above this many logits the rows go in blocks, which keeps the temporaries well under the logits' size.
 _BLOCKING_THRESHOLD = 1 << 21
+_BLOCKS = 8
 
 
 @dataclass(frozen=True)
@@ -206,7 +207,7 @@ class ETN(Method):
             if logits.numel() <= _BLOCKING_THRESHOLD:
                 yield self._block(logits, transforms, slice(None), None)
                 return
-            size = -(-len(logits) // 4)
+            size = -(-len(logits) // _BLOCKS)
             for start in range(0, len(logits), size):
                 yield self._block(logits, transforms, slice(start, start + size), None)
             return

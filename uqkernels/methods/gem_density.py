@@ -122,15 +122,22 @@ class ClassGaussians(nn.Module):
 
     def _mahalanobis(self, features: Tensor, means: Tensor, whitening: Tensor) -> Tensor:
         """Squared distances [N, C]."""
+        if self.covariance == "full":
+            distances, size = (
+                features.new_empty(len(features), len(means)),
+                _BLOCK_ELEMENTS // means.numel() + 1,
+            )
+            for block, out in zip(features.split(size), distances.split(size), strict=True):
+                out.copy_(((block - means.unsqueeze(1)) @ whitening).square().sum(2).T)
+            return distances
+        # The other two expand the square into matrix products, which is accurate only near the origin.
+        center = self.log_frequency.exp().to(means.dtype) @ means
+        features, means = features - center, means - center
         if self.covariance == "tied":
-            center = self.log_frequency.exp().to(means.dtype) @ means  # cdist expands the square.
-            return torch.cdist((features - center) @ whitening[0], (means - center) @ whitening[0]).square()
-        distances = []
-        for block in features.split(max(_BLOCK_ELEMENTS // means.numel(), 1)):
-            residuals = block - means.unsqueeze(1)
-            white = residuals @ whitening if self.covariance == "full" else residuals * whitening.unsqueeze(1)
-            distances.append(white.square().sum(2).T)
-        return torch.cat(distances)
+            return torch.cdist(features @ whitening[0], means @ whitening[0]).square()
+        precision = whitening.square()
+        quadratic = features.square() @ precision.T - 2 * features @ (means * precision).T
+        return (quadratic + (means.square() * precision).sum(1)).clamp_min(0)
 
     def sample_outliers(self, count: int) -> Tensor:
         """`count` draws from the least likely 5% of the Gaussians of the classes that have samples.
