@@ -211,9 +211,20 @@ def test_spectral_norm_covers_linear_and_convolutional_layers_once():
 X, Y = torch.zeros(4, 64), torch.zeros(4, dtype=torch.long)
 
 
+def test_an_empty_batch_has_no_loss():
+    assert make(balance_weight=0.1)(X[:0], Y[:0]).loss == 0
+
+
+def zero_layer():
+    layer = nn.Linear(2, 2)
+    nn.init.zeros_(layer.weight)
+    return layer
+
+
 @pytest.mark.parametrize(
     ("action", "error", "message"),
     [
+        (lambda: apply_spectral_norm(nn.Sequential(zero_layer())), ValueError, "weights are all zero"),
         (lambda: make("full"), ValueError, "variant must be one of"),
         (lambda: make(recipe="best"), ValueError, "recipe must be one of"),
         (lambda: make(kl_wieght=1), TypeError, "unknown setting 'kl_wieght'"),

@@ -137,20 +137,20 @@ class GEM(Method):
             if self.training:
                 share = fisher / fisher.sum(1, keepdim=True).clamp_min(1e-30)
                 weights = (batch.routing + settings.fisher_weight * (1 - share)).softmax(1)
-            terms["fisher"] = settings.fisher_weight * (weights * fisher).sum(1).mean()
+            terms["fisher"] = settings.fisher_weight * _mean((weights * fisher).sum(1))
             terms |= self._energy_and_entropy_terms(everything, weights, outlier_shares)
         terms["evidential"] = self._evidential_term(batch, weights, target)
         if settings.head_weight:
             terms["heads"] = settings.head_weight * self._heads_nll(batch, target)
         if settings.balance_weight and self.router is not None:
             # KL[uniform ‖ w]. Left alone, the router picks one head, and the mixture is that head.
-            imbalance = -batch.routing.float().log_softmax(1).mean() - math.log(self.num_heads)
+            imbalance = -_mean(batch.routing.float().log_softmax(1).mean(1) + math.log(self.num_heads))
             terms["balance"] = settings.balance_weight * imbalance
 
         parts = {
             **terms,
-            "clipped": (batch.logits.abs() > settings.clip).float().mean(),
-            **{f"head_usage_{head}": mean for head, mean in enumerate(usage.mean(0))},
+            "clipped": _mean((batch.logits.abs() > settings.clip).float().flatten()),
+            **{f"head_usage_{head}": mean for head, mean in enumerate(_mean(usage))},
         }
         loss = torch.stack(list(terms.values())).sum()
         return MethodOutput(loss, {name: value.detach() for name, value in parts.items()})
@@ -277,8 +277,13 @@ class GEM(Method):
         energy = everything.energy.clamp(-_ENERGY_CLIP, _ENERGY_CLIP)
         shortfall = (outlier_shares * F.softplus(settings.energy_margin - energy[rows:])).sum()
         return {
-            "energy": settings.energy_weight * F.softplus(energy[:rows]).mean(),
+            "energy": settings.energy_weight * _mean(F.softplus(energy[:rows])),
             "outlier_energy": settings.energy_weight * settings.outlier_energy_weight * shortfall,
-            "entropy": settings.entropy_weight * entropy[:rows].mean(),
+            "entropy": settings.entropy_weight * _mean(entropy[:rows]),
             "outlier_entropy": -settings.outlier_entropy_weight * (outlier_shares * entropy[rows:]).sum(),
         }
+
+
+def _mean(rows: Tensor) -> Tensor:
+    """Over the first axis; 0 for an empty batch, as in the ops."""
+    return rows.sum(0) / max(len(rows), 1)

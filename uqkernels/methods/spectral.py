@@ -16,7 +16,16 @@ def apply_spectral_norm(module: ModuleT) -> ModuleT:
     """
     kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
     kinds |= nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
-    for layer in list(module.modules()):
-        if isinstance(layer, kinds) and not parametrize.is_parametrized(layer, "weight"):
-            parametrizations.spectral_norm(layer)
+    layers = {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, kinds) and not parametrize.is_parametrized(layer, "weight")
+    }
+    for name, layer in layers.items():
+        if not layer.weight.is_meta and not layer.weight.any():
+            raise ValueError(
+                f"module has a layer ({name!r}) whose weights are all zero, which would give NaN"
+            )
+    for layer in layers.values():
+        parametrizations.spectral_norm(layer)
     return module
