@@ -20,7 +20,7 @@ enum class Dtype : uint8_t {
   kInt64,
 };
 
-UQ_FN constexpr int size_of(Dtype dtype) {
+UQ_HOST_FN constexpr int size_of(Dtype dtype) {
   if (dtype == Dtype::kInt64) return 8;
   if (dtype == Dtype::kUint8 || dtype == Dtype::kInt8) return 1;
   return dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16 || dtype == Dtype::kInt16 ? 2 : 4;
@@ -36,15 +36,15 @@ struct View {
   Dtype dtype;
   bool per_class;  // read or written inside sweeps
 
-  UQ_FN bool present() const { return dtype != Dtype::kAbsent; }
-  UQ_FN bool in_memory() const { return dtype > Dtype::kNumber; }
+  UQ_HOST_FN bool present() const { return dtype != Dtype::kAbsent; }
+  UQ_HOST_FN bool in_memory() const { return dtype > Dtype::kNumber; }
 };
 
 // Operands are numbered: inputs, outputs (in a backward pass, their gradients), the inputs' gradients.
 constexpr int kFirstOutput = 8;
 constexpr int kFirstGradient = kFirstOutput + 9;
 constexpr int kOperands = kFirstGradient + kFirstOutput;
-UQ_FN constexpr int gradient(int input) { return kFirstGradient + input; }
+UQ_HOST_FN constexpr int gradient(int input) { return kFirstGradient + input; }
 
 enum class Activation { kExp, kSoftplus, kRelu, kIdentity };
 enum class DataTerm { kLog, kBrier, kMse, kDigamma };
@@ -72,13 +72,13 @@ struct Call {
   float* total;        // a reducing forward pass writes its result here,
   float* mean_factor;  // and here what the backward pass multiplies the upstream gradient by
 
-  UQ_FN int64_t row_count() const { return rows[0] * rows[1] * rows[2]; }
-  UQ_FN bool writes(int operand) const { return operand >= (backward ? kFirstGradient : kFirstOutput); }
+  UQ_HOST_FN int64_t row_count() const { return rows[0] * rows[1] * rows[2]; }
+  UQ_HOST_FN bool writes(int operand) const { return operand >= (backward ? kFirstGradient : kFirstOutput); }
 };
 
 // Ends a reducing forward pass. A mean over nothing is 0.
 template <class Real>
-UQ_FN void write_total(const Call& call, Real total, Real weight) {
+UQ_HOST_FN void write_total(const Call& call, Real total, Real weight) {
   const bool mean = call.options.reduction == Reduction::kMean;
   const Real factor = !mean ? 1 : weight == 0 ? 0 : 1 / weight;
   *call.total = float(total * factor);
@@ -88,12 +88,12 @@ UQ_FN void write_total(const Call& call, Real total, Real weight) {
 // Labels travel as floats: a class, kIgnored, or NaN if out of range.
 constexpr float kIgnored = -1;
 
-UQ_FN float to_label(const Call& call, int64_t value) {
+UQ_HOST_FN float to_label(const Call& call, int64_t value) {
   if (value == call.options.ignore_index) return kIgnored;
   return uint64_t(value) < uint64_t(call.classes) ? float(int32_t(value)) : kNaN;
 }
 
-UQ_FN int64_t read_integer(const char* address, Dtype dtype) {
+UQ_HOST_FN int64_t read_integer(const char* address, Dtype dtype) {
   if (dtype == Dtype::kInt64) return *reinterpret_cast<const int64_t*>(address);
   if (dtype == Dtype::kInt32) return *reinterpret_cast<const int32_t*>(address);
   if (dtype == Dtype::kInt16) return *reinterpret_cast<const int16_t*>(address);

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 CSRC = ROOT / "csrc"
-CUDA_SOURCES = sorted((CSRC / "cuda" / "kernels").glob("*.cu"))
 DEFAULT_ARCHITECTURES = (80, 90, 100)
 
 _COMMON = ["-std=c++17", "-O2", f"-I{CSRC}"]
@@ -119,11 +118,25 @@ def device_command(nvcc: str, *flags: str) -> list[str]:
     return [nvcc, *_COMMON, *_DEVICE, *flags]
 
 
+def cuda_units(command: list[str], csrc: Path = CSRC) -> list[Unit]:
+    """The kernels are compiled in six parts, so that they build in parallel."""
+    parts = [
+        Unit(
+            f"{access}_{direction}",
+            csrc / "cuda" / "kernels.cu",
+            [*command, f"-DUQ_ACCESS=k{access}", f"-DUQ_BACKWARD={backward}"],
+        )
+        for access in ("Packed8", "Strided4", "Float4")
+        for backward, direction in enumerate(("forward", "backward"))
+    ]
+    module = Unit("module", csrc / "cuda" / "module.cpp", [*command, *python_includes()])
+    return [*parts, Unit("total", csrc / "cuda" / "total.cu", command), module]
+
+
 def build_cuda(compiler: list[str], nvcc: str, folder: Path, output: Path) -> None:
     architectures = architecture_flags(nvcc, os.environ.get("TORCH_CUDA_ARCH_LIST"))
-    command = device_command(nvcc, "-ccbin", compiler[-1], "-Xcompiler=-fPIC,-fvisibility=hidden")
-    units = [Unit(source.stem, source, [*command, *architectures]) for source in CUDA_SOURCES]
-    units.append(Unit("module", CSRC / "cuda" / "module.cpp", [*command, *python_includes()]))
+    host = ["-ccbin", compiler[-1], "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    units = cuda_units(device_command(nvcc, *host, *architectures, "-Xfatbin=-compress-all"))
     # The static runtime lets the module load where there is no driver, and beside any torch.
     link = [nvcc, "-ccbin", compiler[-1], *architectures, "-cudart=static", "-Xlinker=--exclude-libs=ALL"]
     build(units, link, folder, output)

@@ -3,10 +3,12 @@
 // Always inlined: the CPU kernels are compiled once for each instruction set, and the linker would keep
 // only one copy of a function that they emitted under the same name.
 #ifdef __CUDACC__
-#define UQ_FN __host__ __device__ __forceinline__
+#define UQ_FN __device__ __forceinline__
+#define UQ_HOST_FN __host__ UQ_FN
 #define UQ_UNROLL _Pragma("unroll")
 #else
 #define UQ_FN inline __attribute__((always_inline))
+#define UQ_HOST_FN UQ_FN
 #define UQ_UNROLL _Pragma("GCC unroll 16")
 #endif
 

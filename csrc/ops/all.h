@@ -22,7 +22,7 @@ struct OpInfo {
   int row_slots, member_slots, tallies, fixed_members;
   bool differentiable;
 
-  UQ_FN int64_t members(const Call& call) const { return fixed_members ? fixed_members : call.members; }
+  UQ_HOST_FN int64_t members(const Call& call) const { return fixed_members ? fixed_members : call.members; }
 };
 
 template <class Op>

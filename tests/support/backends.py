@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import uqkernels
+from tests.cuda import emulator
 from uqkernels.backends import selection
 from uqkernels.ops import plans
 
@@ -47,6 +48,10 @@ def _cpu(name):
 
 REFERENCE = Backend("reference", "reference")
 BACKENDS = [REFERENCE, _cpu("avx512"), _cpu("avx2"), _cpu("baseline")]
+EMULATED_CUDA = Backend("cuda-emulated", "cuda", setup=emulator.installed, max_elements=60_000, emulated=True)
+BACKENDS.append(EMULATED_CUDA)
+if torch.cuda.is_available():
+    BACKENDS.append(Backend("cuda-gpu", "cuda", device="cuda"))
 
 if wanted := os.environ.get("UQKERNELS_TEST_BACKENDS"):
     BACKENDS = [backend for backend in BACKENDS if backend.id.startswith(tuple(wanted.split(",")))]

@@ -32,6 +32,8 @@ class Case:
     # From the exact outputs: for each output, its axes and the error it may have.
     bounds: Callable[[dict], dict]
     gradient_floor: torch.Tensor | float = 0.0  # the absolute part of each row's bound
+    # The gradient by `weights` is a difference of the heads' losses, so it keeps this share of their size.
+    loss_rounding: float = 0.0
     row_weight: torch.Tensor | float = 1.0  # in a mean
     order: tuple[int, ...] | None = None  # of the first input's axes, as the op sees them
     seed: int = 0
@@ -112,7 +114,7 @@ def rounding_of(exact, dtype, backend):
     return 0 * exact if dtype == torch.float32 else ulps * info.eps * (exact.abs() + info.smallest_normal)
 
 
-def _check_gradients(case, backend, actual, exact):
+def _check_gradients(case, backend, actual, exact, floor):
     rows = len(case.row_shape)
 
     def squares(name, x):
@@ -131,7 +133,7 @@ def _check_gradients(case, backend, actual, exact):
     total_error, total_size, total_rounding = (
         sum(part[name] for name in per_row).sqrt() for part in (error, size, rounding)
     )
-    bound = 1e-4 * total_size + case.gradient_floor
+    bound = 1e-4 * total_size + floor
     assert_within(total_error, 0 * total_size, bound + total_rounding, f"gradient of {case}")
     for name in exact.keys() - per_row:
         if not total_size.isnan().any():
@@ -195,5 +197,8 @@ def check(case, backend):
             n: _restored(case, case.inputs[n].axes, x) for n, x in zip(variables, gradients, strict=True)
         }
         assert all(found[name].dtype == inputs[name].dtype for name in variables)
-        _check_gradients(case, backend, found, dict(zip(variables, exact_gradients, strict=True)))
+        floor = case.gradient_floor
+        if case.loss_rounding and "weights" in variables:
+            floor = floor + case.loss_rounding * per_row["value"].detach()
+        _check_gradients(case, backend, found, dict(zip(variables, exact_gradients, strict=True)), floor)
     return {name: _restored(case, "r", x) for name, x in actual.items() if name not in bounds}, exact

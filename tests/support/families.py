@@ -55,6 +55,7 @@ def _penalised_loss(b, op, class_weight=False):
         lambda x: {"value": ("r", bounds.entropy(x["value"]) + kl_weight * 1e-6 * b.classes)},
         gradient_floor=_floor(b),
         row_weight=weight,
+        loss_rounding=5e-7,
     )
 
 

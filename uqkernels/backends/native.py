@@ -1,7 +1,8 @@
 """The compiled backends. They take addresses, so every operand has been checked before it gets here."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,7 +40,7 @@ def _described(view: View | None) -> tuple | None:
     return None if view is None else (str(view.dtype).removeprefix("torch."), *view[1:])
 
 
-def _bind(module: ModuleType, call: Call) -> Any:
+def bind(module: ModuleType, call: Call) -> Any:
     return module.Kernel(
         call.kernel.name,
         (call.rows, call.members, call.classes),
@@ -68,7 +69,7 @@ class CpuBackend:
             raise Unavailable(f"it does not take tensors on {device}")
 
     def prepare(self, call: Call) -> Launch:
-        run = _bind(self.module, call).run
+        run = bind(self.module, call).run
         return lambda values: run(_addresses(values), torch.get_num_threads())
 
 
@@ -76,7 +77,7 @@ class CudaBackend:
     name = "cuda"
 
     def __init__(self) -> None:
-        self.module = self._load()
+        self.module = load_extension("_cuda", "nvcc")
 
     def describe(self) -> str:
         return f"CUDA {self.module.toolkit_version()}"
@@ -84,24 +85,29 @@ class CudaBackend:
     def check_device(self, device: torch.device) -> None:
         if device.type != "cuda" or torch.version.hip:
             raise Unavailable(f"it needs tensors on an NVIDIA GPU, and these are on {device}")
-        problem = self.module.problem(device.index or 0)
+        if not torch.cuda.is_available():
+            raise Unavailable("torch finds no GPU")
+        with self._entered(device) as (index, _):
+            problem = self.module.problem(index)
         if problem:
             raise Unavailable(problem)
 
     def prepare(self, call: Call) -> Launch:
-        kernel, device = _bind(self.module, call), call.device
-        workspace_size = kernel.workspace_size(device.index or 0)
+        kernel, device = bind(self.module, call), call.device
+        with self._entered(device) as (index, _):
+            workspace_floats = kernel.plan(index)
 
         def launch(values: Sequence[Value]) -> bool:
-            # From torch's allocator, which knows about streams and graph capture.
-            workspace = torch.empty(workspace_size, dtype=torch.uint8, device=device)
-            kernel.run(_addresses(values), workspace.data_ptr(), device.index or 0, self._stream(device))
+            with self._entered(device) as (index, stream):
+                # From torch's allocator, which knows about streams and graph capture.
+                workspace = torch.empty(workspace_floats, dtype=torch.float32, device=device)
+                kernel.run(_addresses(values), workspace.data_ptr(), index, stream)
             return False
 
         return launch
 
-    def _load(self) -> ModuleType:
-        return load_extension("_cuda", "nvcc")
-
-    def _stream(self, device: torch.device) -> int:
-        return torch.cuda.current_stream(device).cuda_stream
+    @contextmanager
+    def _entered(self, device: torch.device) -> Iterator[tuple[int, int]]:
+        """Makes the device current; yields its index and its current stream."""
+        with torch.cuda.device(device):
+            yield torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream

@@ -36,14 +36,9 @@ class KernelFunction(torch.autograd.Function):
         # recompute them on another backend, whose numbers mean something else.
         ctx.state = passes, saved, [x if type(x) is float else None for x in inputs]
         if len(outputs) > 1:
-            operands = passes.kernel.outputs
-            ctx.mark_non_differentiable(
-                *[
-                    x
-                    for i, x in enumerate(outputs)
-                    if x is saved or operands[i].kind is not Kind.DIFFERENTIABLE
-                ]
-            )
+            results = zip([x for x in outputs if x is not saved], passes.kernel.outputs, strict=False)
+            constants = [x for x, operand in results if operand.kind is not Kind.DIFFERENTIABLE]
+            ctx.mark_non_differentiable(*constants, *[x for x in outputs if x is saved])
         return tuple(outputs)
 
     @staticmethod

@@ -12,6 +12,7 @@ from ..backends.kernels import Axes, Kernel, Kind, Operand, Options, Value
 
 MAX_CLASSES = 2**24  # the kernels compare class indices as float32
 MAX_MEMBERS = 1024  # the GPU keeps a sum for each member in shared memory
+MAX_ROWS = 2**31 - 1  # the GPU splits row numbers with 32-bit divisions
 MAX_CLIP = 60.0  # MAX_CLASSES concentrations of exp(60) still sum to a float32
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -142,6 +143,8 @@ def check_call(kernel: Kernel, inputs: tuple[Value, ...], options: Options) -> N
     geometry = Geometry.of(kernel, inputs, options)
     if not 1 <= geometry.members <= MAX_MEMBERS:
         raise ValueError(f"there must be 1 to {MAX_MEMBERS} members along member_dim, got {geometry.members}")
+    if geometry.rows > MAX_ROWS:
+        raise ValueError(f"{first_name} must have at most {MAX_ROWS} rows, got {geometry.rows}")
     shares_logits = kernel.named_inputs(inputs).get("member_scale") is not None
     if shares_logits and geometry.member_axis is not None and first.shape[geometry.member_axis] != 1:
         raise ValueError(

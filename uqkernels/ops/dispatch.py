@@ -35,7 +35,7 @@ def run(kernel: Kernel, inputs: tuple[Value, ...], options: Options) -> Sequence
         return reference.evaluate(kernel, inputs, options)
     # A product keeps a float symbolic under torch.compile, where torch.tensor would bake it in.
     tensors = [x if x is None or isinstance(x, Tensor) else torch.ones((), device="cpu") * x for x in inputs]
-    return getattr(torch.ops.uqkernels, kernel.name)(*tensors, *options, pick.name)[:-1]
+    return getattr(torch.ops.uqkernels, kernel.name)(*tensors, *options, pick.name)[1:]
 
 
 def _is_wrapper(x: Value) -> bool:

@@ -24,7 +24,7 @@ _library = torch.library.Library("uqkernels", "DEF")
 
 
 class Dispatched:
-    """The two passes as calls of the registered ops. The forward one returns the saved numbers last."""
+    """The two passes as calls of the registered ops. The forward one returns the saved numbers first."""
 
     def __init__(self, kernel: Kernel, options: Options, backend: str) -> None:
         self.kernel, self.options, self.backend = kernel, options, backend
@@ -32,7 +32,7 @@ class Dispatched:
     def forward(self, inputs: tuple[Value, ...]) -> tuple[list[Tensor], Tensor]:
         with torch._C._AutoDispatchBelowAutograd():
             results = getattr(torch.ops.uqkernels, self.kernel.name)(*inputs, *self.options, self.backend)
-        return results, results[-1]
+        return results, results[0]
 
     def backward(
         self,
@@ -42,7 +42,7 @@ class Dispatched:
         needed: tuple[bool, ...],
     ) -> list[Tensor | None]:
         op = getattr(torch.ops.uqkernels, f"{self.kernel.name}_backward")
-        found = iter(op(*inputs, *self.options, self.backend, saved, upstream[:-1], needed))
+        found = iter(op(*inputs, *self.options, self.backend, saved, upstream[1:], needed))
         return [next(found) if need else None for need in needed]
 
 
@@ -63,12 +63,14 @@ def _fused_plan(kernel: Kernel, inputs: tuple[Value, ...], options: Options, bac
 def _forward(kernel: Kernel, *args: Any) -> list[Tensor]:
     inputs, options, backend = _unpack(kernel, args)
     outputs, saved = _fused_plan(kernel, inputs, options, backend).forward(inputs)
-    return [*outputs, saved]
+    return [saved, *outputs]
 
 
 def _fake_forward(kernel: Kernel, *args: Any) -> list[Tensor]:
     inputs, options, _ = _unpack(kernel, args)
-    return empty_outputs(kernel, Geometry.of(kernel, inputs, options), cast(Tensor, inputs[0]), options)
+    geometry = Geometry.of(kernel, inputs, options)
+    *outputs, saved = empty_outputs(kernel, geometry, cast(Tensor, inputs[0]), options)
+    return [saved, *outputs]
 
 
 def _differentiable_forward(kernel: Kernel, *args: Any) -> list[Tensor]:

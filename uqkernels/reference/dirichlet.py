@@ -14,9 +14,10 @@ def concentration_of(
 ) -> Tensor:
     """α = scale · f(logits) + prior, where f(−∞) = 0."""
     absent = logits == -math.inf
-    u = torch.where(absent, 0.0, logits)
+    u = nan_unless(~logits.isnan(), torch.where(absent, 0.0, logits))
     if activation == "exp":
-        evidence = u.clamp(-clip, clip).exp()
+        # Spelled out, because torch versions differ on the slope of clamp at its bounds.
+        evidence = torch.where(u.abs() > clip, u.detach().sign() * clip, u).exp()
     elif activation == "softplus":
         evidence = torch.nn.functional.softplus(u, threshold=40)
     else:

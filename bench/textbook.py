@@ -1,0 +1,96 @@
+"""The formulas as papers and libraries write them: the baselines of the benchmark."""
+
+import torch
+import torch.nn.functional as F
+
+
+def dirichlet_kl(alpha, dim=-1):
+    strength = alpha.sum(dim, keepdim=True)
+    classes = torch.full((), alpha.shape[dim], dtype=alpha.dtype, device=alpha.device)
+    normaliser = torch.lgamma(strength).squeeze(dim) - torch.lgamma(classes) - torch.lgamma(alpha).sum(dim)
+    return normaliser + ((alpha - 1) * (torch.digamma(alpha) - torch.digamma(strength))).sum(dim)
+
+
+def _concentration(logits):
+    return logits.float().clamp(-30, 30).exp() + 1
+
+
+def evidential_loss(logits, target, dim=-1):
+    alpha, index = _concentration(logits), target.unsqueeze(dim)
+    data = alpha.sum(dim).log() - alpha.gather(dim, index).squeeze(dim).log()
+    return (data + 0.1 / logits.shape[dim] * dirichlet_kl(alpha.scatter(dim, index, 1.0), dim)).mean()
+
+
+def _mixture(logits, weights, gate):
+    alpha = _concentration(logits)
+    strength = alpha.sum(-1, keepdim=True)
+    p, w = alpha / strength, weights / weights.sum(-1, keepdim=True)
+    mean = (w.unsqueeze(-1) * p).sum(1)
+    gated = mean * gate
+    return alpha, strength, p, w, mean, gated / gated.sum(-1, keepdim=True)
+
+
+def mixture_loss(logits, weights, target, gate):
+    alpha, _, _, w, _, probs = _mixture(logits, weights, gate)
+    data = -probs.gather(1, target.unsqueeze(1)).squeeze(1).log()
+    return (data + 0.1 / logits.shape[-1] * (w * dirichlet_kl(alpha)).sum(1)).mean()
+
+
+def _entropy(p):
+    return -(p * p.clamp(min=1e-30).log()).sum(-1)
+
+
+def _expected_entropy(alpha, strength, p):
+    return torch.digamma(strength + 1).squeeze(-1) - (p * torch.digamma(alpha + 1)).sum(-1)
+
+
+def dirichlet_uncertainty(logits):
+    alpha = _concentration(logits)
+    strength = alpha.sum(-1, keepdim=True)
+    p = alpha / strength
+    total, aleatoric = _entropy(p), _expected_entropy(alpha, strength, p)
+    return total - aleatoric, total, aleatoric, *p.max(-1), strength, logits.shape[-1] / strength
+
+
+def mixture_uncertainty(logits, weights, gate):
+    alpha, strengths, p, w, mean, probs = _mixture(logits, weights, gate)
+    total, aleatoric = _entropy(mean), (w * _expected_entropy(alpha, strengths, p)).sum(1)
+    strength = (w * strengths.squeeze(-1)).sum(1)
+    return total - aleatoric, total, aleatoric, _entropy(probs), *probs.max(-1), logits.shape[-1] / strength
+
+
+def entropy(logits):
+    log_p = F.log_softmax(logits, -1, dtype=torch.float32)
+    return -(log_p.exp() * log_p).sum(-1)
+
+
+def uncertainty_decomposition(logits):
+    log_p = F.log_softmax(logits, -1, dtype=torch.float32)
+    p = log_p.exp()
+    total, aleatoric = _entropy(p.mean(1)), -(p * log_p).sum(-1).mean(1)
+    return total - aleatoric, total, aleatoric
+
+
+def js_divergence(p_logits, q_logits):
+    log_p, log_q = (F.log_softmax(z, -1, dtype=torch.float32) for z in (p_logits, q_logits))
+    p, q = log_p.exp(), log_q.exp()
+    log_mean = ((p + q) / 2).clamp(min=1e-30).log()
+    return (p * (log_p - log_mean) + q * (log_q - log_mean)).sum(-1).mean() / 2
+
+
+def gaussian_nll(mean, log_var, target):
+    mean, log_var, target = mean.float(), log_var.float(), target.float()
+    return (log_var + (-log_var).exp() * (target - mean).square()).mean() / 2
+
+
+def fisher8_loss(mean, log_var, target):
+    """The signals come from a surrogate whose value is then swapped for the NLL's."""
+    mean, log_var, target = mean.float(), log_var.float(), target.float()
+    with torch.no_grad():
+        u = mean - target
+        squared = (-log_var).exp() * u.square()
+        v = 1 - squared
+        nll = (log_var + squared).mean() / 2
+        u, v = u / u.norm(), v / v.norm()
+    surrogate = (mean * u + log_var * v).sum()
+    return surrogate + (nll - surrogate).detach()

@@ -1,0 +1,134 @@
+"""What the benchmark runs: for each op, its shapes, its inputs, and the textbook formula beside it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+import uqkernels as uq
+from bench import textbook
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`fused` and `textbook` return a tensor, or a tuple whose first tensor is differentiated."""
+
+    name: str
+    inputs: Callable[..., list[torch.Tensor]]  # from a shape and a function that draws a normal tensor
+    fused: Callable
+    textbook: Callable
+    small: Shape
+    large: tuple[Shape, ...]
+
+
+def class_axis(logits: torch.Tensor) -> int:
+    return 1 if logits.dim() == 4 else -1
+
+
+def labels_for(logits: torch.Tensor) -> torch.Tensor:
+    rows = logits.select(class_axis(logits), 0).shape
+    return torch.randint(logits.shape[class_axis(logits)], rows, device=logits.device)
+
+
+def _variables(*tensors):
+    return [x.requires_grad_() for x in tensors]
+
+
+def _classified(shape, normal):
+    (logits,) = _variables(2 * normal(shape))
+    return [logits, labels_for(logits)]
+
+
+def _heads(shape, normal):
+    rows, members, classes = shape
+    return _variables(
+        2 * normal(shape), normal((rows, members)).softmax(1), normal((rows, classes)).sigmoid()
+    )
+
+
+def _labelled_heads(shape, normal):
+    logits, weights, gate = _heads(shape, normal)
+    return [logits, weights, labels_for(logits[:, 0]), gate]
+
+
+def _logits(shape, normal):
+    return _variables(2 * normal(shape))
+
+
+def _points(shape, normal):
+    return [*_variables(normal(shape), normal(shape)), normal(shape)]
+
+
+_ROWS = ((65536, 10), (4096, 100), (4096, 1000), (256, 50257))
+_WITH_IMAGES = (*_ROWS, (8, 19, 256, 256))
+_HEADS = ((32768, 3, 10), (4096, 3, 100), (1024, 3, 1000))
+_ENSEMBLES = ((65536, 4, 10), (4096, 4, 100), (1024, 4, 1000), (64, 4, 50257))
+
+WORKLOADS = (
+    Workload(
+        "dirichlet_kl",
+        lambda shape, normal: _variables((2 * normal(shape)).exp() + 1),
+        lambda alpha: uq.dirichlet_kl(alpha, dim=class_axis(alpha)),
+        lambda alpha: textbook.dirichlet_kl(alpha.float(), class_axis(alpha)),
+        (128, 10),
+        _WITH_IMAGES,
+    ),
+    Workload(
+        "evidential_loss",
+        _classified,
+        lambda z, y: uq.evidential_loss(z, y, dim=class_axis(z)),
+        lambda z, y: textbook.evidential_loss(z, y, class_axis(z)),
+        (128, 10),
+        _WITH_IMAGES,
+    ),
+    Workload(
+        "dirichlet_uncertainty",
+        _logits,
+        lambda z: uq.dirichlet_uncertainty(z).epistemic,
+        textbook.dirichlet_uncertainty,
+        (128, 10),
+        _ROWS,
+    ),
+    Workload(
+        "mixture_loss",
+        _labelled_heads,
+        lambda z, w, y, gate: uq.mixture_loss(z, w, y, gate=gate, member_dim=1),
+        textbook.mixture_loss,
+        (128, 3, 10),
+        _HEADS,
+    ),
+    Workload(
+        "mixture_uncertainty",
+        _heads,
+        lambda z, w, gate: uq.mixture_uncertainty(z, w, gate=gate, member_dim=1).epistemic,
+        textbook.mixture_uncertainty,
+        (128, 3, 10),
+        _HEADS,
+    ),
+    Workload("entropy", _logits, uq.entropy, textbook.entropy, (128, 10), _ROWS),
+    Workload(
+        "uncertainty_decomposition",
+        _logits,
+        lambda z: uq.uncertainty_decomposition(z, member_dim=1).epistemic,
+        textbook.uncertainty_decomposition,
+        (128, 3, 100),
+        _ENSEMBLES,
+    ),
+    Workload(
+        "js_divergence",
+        lambda shape, normal: _variables(2 * normal(shape), 2 * normal(shape)),
+        uq.js_divergence,
+        textbook.js_divergence,
+        (128, 100),
+        _ROWS,
+    ),
+    Workload("fisher8_loss", _points, uq.fisher8_loss, textbook.fisher8_loss, (32,), ((4_000_000,),)),
+    Workload("gaussian_nll", _points, uq.gaussian_nll, textbook.gaussian_nll, (32,), ((4_000_000,),)),
+)
+
+
+def make_inputs(workload: Workload, shape: Shape, device: str, dtype: torch.dtype) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    return workload.inputs(shape, lambda size: torch.randn(size, device=device).to(dtype))

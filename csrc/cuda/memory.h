@@ -1,0 +1,197 @@
+// One step of one thread: which classes it holds, and how they move to and from memory.
+// Classes past the row's end read as 1.
+#pragma once
+
+#include "cuda/pack.h"
+#include "cuda/params.h"
+
+namespace uq {
+
+struct Stream {
+  char* data;
+  int64_t member, klass;
+  Dtype dtype;
+};
+
+// Of a 16-bit type, from the low half of `bits`.
+UQ_FN float from_half(uint32_t bits, bool bfloat16) {
+  return bfloat16 ? __uint_as_float(bits << 16) : from_float16(bits);
+}
+
+UQ_FN uint32_t to_half_pair(float low, float high, bool bfloat16) {
+  return bfloat16 ? to_bfloat16_pair(low, high) : to_float16_pair(low, high);
+}
+
+// Branches on the type once, outside the loop over a pack.
+template <class Body>
+UQ_FN void with_half_type(Dtype dtype, Body body) {
+  dtype == Dtype::kBfloat16 ? body(true) : body(false);
+}
+
+template <class T>
+UQ_FN T& at_address(char* address) {
+  return *reinterpret_cast<T*>(address);
+}
+
+UQ_FN float load_one(char* address, Dtype dtype) {
+  if (dtype == Dtype::kFloat32) return at_address<float>(address);
+  if (dtype == Dtype::kUint8) return at_address<uint8_t>(address) ? 1.0f : 0.0f;
+  return from_half(at_address<uint16_t>(address), dtype == Dtype::kBfloat16);
+}
+
+UQ_FN void store_one(char* address, Dtype dtype, float value) {
+  if (dtype == Dtype::kFloat32) return void(at_address<float>(address) = value);
+  at_address<uint16_t>(address) = uint16_t(to_half_pair(value, 0, dtype == Dtype::kBfloat16));
+}
+
+// Neighbouring classes. The row's length is a multiple of N, so they are all inside it or all past it.
+template <Access kAccess>
+struct Step {
+  static constexpr int N = width_of(kAccess);
+  int64_t klass;
+  float number;  // klass as a float
+  bool inside, writes;
+
+  UQ_FN static int first_class(int lane) { return lane * N; }
+  UQ_FN Step(int64_t klass, float number, int64_t classes, int, bool live)
+      : klass(klass), number(number), inside(klass < classes), writes(inside && live) {}
+
+  UQ_FN Pack<N> index() const {
+    Pack<N> numbers;
+    UQ_UNROLL for (int i = 0; i < N; ++i) numbers.v[i] = number + float(i);
+    return numbers;
+  }
+  UQ_FN Pack<N> only(Pack<N> x, float fill) const { return inside ? x : fill; }
+  UQ_FN float partial_sum(Pack<N> x) const { return inside ? x.collapse(Add{}) : 0.0f; }
+
+  UQ_FN Pack<N> load(const Stream& s, int64_t k) const {
+    Pack<N> x = 1.0f;
+    if (!inside) return x;
+    char* const member = s.data + k * s.member;
+    if (kAccess == Access::kFloat4 || s.dtype == Dtype::kFloat32) {
+      UQ_UNROLL
+      for (int i = 0; i < N; i += 4) {
+        const float4 quad = at_address<float4>(member + 4 * (klass + i));
+        x.v[i] = quad.x, x.v[i + 1] = quad.y, x.v[i + 2] = quad.z, x.v[i + 3] = quad.w;
+      }
+    } else if (s.dtype == Dtype::kUint8) {
+      const uint64_t bytes = at_address<uint64_t>(member + klass);
+      UQ_UNROLL for (int i = 0; i < N; ++i) x.v[i] = bytes >> 8 * i & 0xff ? 1.0f : 0.0f;
+    } else {
+      const uint4 quad = at_address<uint4>(member + 2 * klass);
+      const uint32_t pairs[] = {quad.x, quad.y, quad.z, quad.w};
+      with_half_type(s.dtype, [&](bool bfloat16) {
+        UQ_UNROLL for (int i = 0; i < N; ++i) x.v[i] = from_half(pairs[i / 2] >> 16 * (i % 2), bfloat16);
+      });
+    }
+    return x;
+  }
+
+  UQ_FN void store(const Stream& s, int64_t k, Pack<N> x) const {
+    if (!writes) return;
+    char* const member = s.data + k * s.member;
+    if (kAccess == Access::kFloat4 || s.dtype == Dtype::kFloat32) {
+      UQ_UNROLL
+      for (int i = 0; i < N; i += 4) {
+        at_address<float4>(member + 4 * (klass + i)) = {x.v[i], x.v[i + 1], x.v[i + 2], x.v[i + 3]};
+      }
+    } else {
+      uint32_t pairs[4] = {};
+      with_half_type(s.dtype, [&](bool bfloat16) {
+        UQ_UNROLL for (int i = 0; i < N; i += 2) pairs[i / 2] = to_half_pair(x.v[i], x.v[i + 1], bfloat16);
+      });
+      at_address<uint4>(member + 2 * klass) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+  }
+};
+
+// Classes as far apart as the row has lanes, so that each of the four accesses is coalesced.
+template <>
+struct Step<Access::kStrided4> {
+  static constexpr int N = 4;
+  int64_t klass;
+  float number;
+  int remaining, lanes;
+  bool live;
+
+  UQ_FN static int first_class(int lane) { return lane; }
+  UQ_FN Step(int64_t klass, float number, int64_t classes, int lanes, bool live)
+      : klass(klass),
+        number(number),
+        remaining(classes - klass < N * lanes ? int(classes - klass) : N * lanes),
+        lanes(lanes),
+        live(live) {}
+
+  UQ_FN bool inside(int i) const { return i * lanes < remaining; }
+
+  UQ_FN Pack<N> index() const {
+    Pack<N> numbers;
+    UQ_UNROLL for (int i = 0; i < N; ++i) numbers.v[i] = number + float(i) * float(lanes);
+    return numbers;
+  }
+  UQ_FN Pack<N> only(Pack<N> x, float fill) const {
+    UQ_UNROLL for (int i = 0; i < N; ++i) x.v[i] = inside(i) ? x.v[i] : fill;
+    return x;
+  }
+  UQ_FN float partial_sum(Pack<N> x) const { return only(x, 0).collapse(Add{}); }
+
+  UQ_FN Pack<N> load(const Stream& s, int64_t k) const {
+    Pack<N> x = 1.0f;
+    if (s.dtype == Dtype::kFloat32) {
+      each(s, k, [&](int i, char* address) { x.v[i] = at_address<float>(address); });
+    } else if (s.dtype == Dtype::kUint8) {
+      each(s, k, [&](int i, char* address) { x.v[i] = load_one(address, Dtype::kUint8); });
+    } else {
+      const uint32_t one = s.dtype == Dtype::kBfloat16 ? 0x3f80 : 0x3c00;
+      uint32_t bits[N] = {one, one, one, one};
+      each(s, k, [&](int i, char* address) { bits[i] = at_address<uint16_t>(address); });
+      UQ_UNROLL for (int i = 0; i < N; ++i) x.v[i] = from_half(bits[i], s.dtype == Dtype::kBfloat16);
+    }
+    return x;
+  }
+
+  UQ_FN void store(const Stream& s, int64_t k, Pack<N> x) const {
+    if (!live) return;
+    if (s.dtype == Dtype::kFloat32) {
+      return each(s, k, [&](int i, char* address) { at_address<float>(address) = x.v[i]; });
+    }
+    const bool bfloat16 = s.dtype == Dtype::kBfloat16;
+    const uint32_t pairs[] = {to_half_pair(x.v[0], x.v[1], bfloat16), to_half_pair(x.v[2], x.v[3], bfloat16)};
+    each(s, k, [&](int i, char* address) {
+      at_address<uint16_t>(address) = uint16_t(pairs[i / 2] >> 16 * (i % 2));
+    });
+  }
+
+ private:
+  template <class Visit>
+  UQ_FN void each(const Stream& s, int64_t k, Visit visit) const {
+    const int64_t offset = k * s.member + klass * s.klass, gap = lanes * s.klass;
+    UQ_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (inside(i)) visit(i, s.data + (offset + i * gap));
+    }
+  }
+};
+
+// The whole block copies a span of rows between global and shared memory.
+UQ_FN void copy_span(char* to, char* from, int bytes) {
+  const int thread = threadIdx.x, threads = blockDim.x;
+  const bool aligned = (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16 == 0;
+  const int bulk = aligned ? bytes & -16 : 0;
+  // Several loads are issued before the first is needed.
+  for (int first = 16 * thread; first < bulk; first += 4 * 16 * threads) {
+    uint4 quads[4];
+    UQ_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (first + i * 16 * threads < bulk) quads[i] = at_address<uint4>(from + first + i * 16 * threads);
+    }
+    UQ_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (first + i * 16 * threads < bulk) at_address<uint4>(to + first + i * 16 * threads) = quads[i];
+    }
+  }
+  for (int i = bulk + 2 * thread; i < bytes; i += 2 * threads)
+    at_address<uint16_t>(to + i) = at_address<uint16_t>(from + i);
+}
+
+}  // namespace uq

@@ -1,0 +1,225 @@
+"""The reference against the textbook formulas in 60-digit arithmetic, and its gradients by gradcheck."""
+
+import math
+
+import mpmath as mp
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import uqkernels as uq
+from tests.support.calls import CALLS, WITHOUT_GRADIENT, logits, tensors_of
+
+mp.mp.dps = 60
+
+
+def exact(x):
+    return [exact(part) for part in x] if x.dim() else mp.mpf(x.item())
+
+
+def close(actual, wanted, floor=1e-11):
+    assert abs(actual.item() - wanted) <= 1e-9 * abs(wanted) + floor
+
+
+def kl(alpha, beta):
+    s = sum(alpha)
+    value = mp.loggamma(s) - mp.loggamma(sum(beta))
+    for a, b in zip(alpha, beta, strict=True):
+        value += mp.loggamma(b) - mp.loggamma(a) + (a - b) * (mp.digamma(a) - mp.digamma(s))
+    return value
+
+
+def normalized(x):
+    return [part / sum(x) for part in x]
+
+
+def product(x, y):
+    return [a * b for a, b in zip(x, y, strict=True)]
+
+
+def mixed(weights, rows):
+    return [mp.fdot(weights, column) for column in zip(*rows, strict=True)]
+
+
+def entropy(p):
+    return -sum(x * mp.log(x) for x in p if x)
+
+
+def softmax(row, temperature=1):
+    return normalized([mp.exp(x / temperature) for x in row])
+
+
+def penalty(alpha, target, masked):
+    return kl([1 if masked and c == target else a for c, a in enumerate(alpha)], [1] * len(alpha))
+
+
+ACTIVATIONS = {
+    "exp": lambda u: mp.exp(max(min(u, 30), -30)),
+    "softplus": lambda u: mp.log1p(mp.exp(u)),
+    "relu": lambda u: max(u, 0),
+}
+
+
+@st.composite
+def drawn(draw, *shape, low=-13.8, high=29.9):
+    """Uniform in a drawn part of [low, high], which is sometimes one point."""
+    start, end = (draw(st.floats(low, high)) for _ in range(2))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
+    return start + (end - start) * torch.rand(shape, generator=generator, dtype=torch.float64)
+
+
+@given(drawn(5), drawn(2, 5, high=13.8))
+def test_kl(log_alpha, log_pair):
+    alpha, (a, b) = log_alpha.exp(), log_pair.exp()
+    close(uq.dirichlet_kl(alpha), kl(exact(alpha), [1] * 5))
+    close(uq.dirichlet_kl(a, b), kl(exact(a), exact(b)), floor=1e-9)
+
+
+@pytest.mark.parametrize("alpha", [1e-6, 1.0, 1.001, 31.9, 32.1, 1e13])
+@pytest.mark.parametrize("classes", [2, 262_144])
+def test_kl_of_a_constant_row(alpha, classes):
+    a = mp.mpf(alpha)
+    wanted = mp.loggamma(classes * a) - mp.loggamma(classes) - classes * mp.loggamma(a)
+    wanted += classes * (a - 1) * (mp.digamma(a) - mp.digamma(classes * a))
+    close(uq.dirichlet_kl(torch.full((classes,), alpha, dtype=torch.float64)), wanted, floor=1e-13 * classes)
+
+
+@given(
+    drawn(4, low=-35, high=35),
+    drawn(4, low=0.01, high=1),
+    st.sampled_from(list(ACTIVATIONS)),
+    st.sampled_from([1e-6, 1.0]),
+    st.booleans(),
+)
+def test_evidential_loss(z, gate, activation, prior, masked):
+    alpha = [ACTIVATIONS[activation](u) / 4 + mp.mpf(prior) for u in exact(z)]
+    p, s = normalized(alpha), sum(alpha)
+    gated = normalized(product(p, exact(gate)))
+
+    def brier(q):
+        return sum((x - (c == 2)) ** 2 for c, x in enumerate(q))
+
+    options = {
+        "activation": activation,
+        "prior": prior,
+        "scale": z.new_tensor(0.25),
+        "kl_mask_target": masked,
+    }
+    for data_term, used_gate, wanted in [
+        ("log", gate, -mp.log(gated[2])),
+        ("brier", gate, brier(gated)),
+        ("mse", None, brier(p) + sum(x * (1 - x) for x in p) / (s + 1)),
+        ("digamma", None, mp.digamma(s) - mp.digamma(alpha[2])),
+    ]:
+        actual = uq.evidential_loss(z, torch.tensor(2), data_term=data_term, gate=used_gate, **options)
+        close(actual, wanted + mp.mpf(0.1) / 4 * penalty(alpha, 2, masked))
+
+
+def test_class_weights_and_the_mean_follow_cross_entropy():
+    z, target, weight = (
+        logits(6, 3).double(),
+        torch.tensor([0, 2, -100, 1, 2, 2]),
+        torch.tensor([1.0, 2, 5]).double(),
+    )
+    for reduction in ("mean", "sum", "none"):
+        actual = uq.evidential_loss(
+            z, target, prior=0.0, kl_weight=0.0, class_weight=weight, reduction=reduction
+        )
+        torch.testing.assert_close(
+            actual, torch.nn.functional.cross_entropy(z, target, weight, reduction=reduction)
+        )
+
+
+@given(
+    drawn(3, 4),
+    drawn(3, low=0.01, high=5),
+    drawn(4, low=0.01, high=1),
+    st.sampled_from([1e-6, 1.0]),
+    st.booleans(),
+)
+def test_mixture(z, weights, gate, prior, masked):
+    heads = [[mp.exp(u) + mp.mpf(prior) for u in head] for head in exact(z)]
+    w = normalized(exact(weights))
+    mean = mixed(w, map(normalized, heads))
+    gated = normalized(product(mean, exact(gate)))
+    options = {"gate": gate, "prior": prior, "member_dim": 0}
+    loss = uq.mixture_loss(z, weights, torch.tensor(1), kl_weight=0.5, kl_mask_target=masked, **options)
+    close(loss, -mp.log(gated[1]) + mp.fdot(w, [penalty(alpha, 1, masked) for alpha in heads]) / 2)
+
+    result = uq.mixture_uncertainty(z, weights, return_probs=True, **options)
+    expected_entropies = [
+        mp.digamma(sum(alpha) + 1) - mp.fdot(normalized(alpha), [mp.digamma(a + 1) for a in alpha])
+        for alpha in heads
+    ]
+    aleatoric, strength = mp.fdot(w, expected_entropies), mp.fdot(w, map(sum, heads))
+    close(result.confidence, max(gated))
+    close(result.probs[result.prediction], max(gated))
+    close(result.entropy, entropy(gated))
+    close(result.total, entropy(mean))
+    close(result.aleatoric, aleatoric)
+    close(result.epistemic, entropy(mean) - aleatoric, floor=1e-14)
+    close(result.strength, strength)
+    close(result.vacuity, 4 * mp.mpf(prior) / strength, floor=0)
+
+
+@given(drawn(1, 4, low=-9, high=9), drawn(3, low=0.1, high=1.4), st.booleans())
+def test_target_kl_of_shared_logits(z, factors, reverse):
+    heads = [[mp.exp(a * u) + 1 for u in exact(z[0])] for a in exact(factors)]
+    wanted = [kl(alpha, [1, 1e4, 1, 1]) if reverse else kl([1, mp.mpf(1e4), 1, 1], alpha) for alpha in heads]
+    options = {"concentration": 1e4, "reverse": reverse, "member_scale": factors, "member_dim": 0}
+    close(uq.mixture_target_kl(z, torch.tensor(1), **options), sum(wanted) / 3)
+
+
+@given(drawn(2, 4, low=-60, high=60), drawn(2, low=0.01, high=5), st.sampled_from([0, 1e4]))
+def test_softmax_family(z, weights, offset):
+    z = z + offset
+    members, w = [softmax(row, 2) for row in exact(z)], normalized(exact(weights))
+    total, aleatoric = entropy(mixed(w, members)), mp.fdot(w, map(entropy, members))
+    close(uq.entropy(z[0], temperature=2.0), entropy(members[0]))
+    close(uq.js_divergence(z[0], z[1], beta=float(w[0]), temperature=2.0), total - aleatoric, floor=1e-14)
+    for result in (
+        uq.uncertainty_decomposition(z, weights, temperature=2.0, member_dim=0),
+        uq.uncertainty_decomposition(3 * (z / 2).softmax(1), weights, from_logits=False, member_dim=0),
+    ):
+        close(result.total, total)
+        close(result.aleatoric, aleatoric)
+        close(result.epistemic, total - aleatoric, floor=1e-14)
+    for target, label in [(torch.tensor(3), 3), (None, z.mean(0).argmax())]:
+        for actual, row in zip(uq.fisher_proxy(z, target, member_dim=0), exact(z), strict=True):
+            close(actual, sum((p - bool(c == label)) ** 2 for c, p in enumerate(softmax(row))))
+
+
+def test_gaussian_family():
+    mean, log_var, target = (x.requires_grad_() for x in logits(3, 6, 2).double())
+    nll = -torch.distributions.Normal(mean, (log_var / 2).exp()).log_prob(target)
+    close_to = torch.testing.assert_close
+    close_to(uq.gaussian_nll(mean, log_var, target, full=True, reduction="none"), nll)
+    close_to(uq.fisher8_loss(mean, log_var, target), nll.mean() - math.log(2 * math.pi) / 2)
+
+    by_mean, by_log_var = torch.autograd.grad(nll.sum(), [mean, log_var])
+    weighted = uq.gaussian_nll(mean, log_var, target, beta=0.5, reduction="sum")
+    close_to(torch.autograd.grad(weighted, log_var)[0], by_log_var * (log_var / 2).exp())
+    u, v = by_mean * log_var.exp(), 2 * by_log_var
+    for options, wanted in [
+        ({"normalize": "none"}, (u, v)),
+        ({"normalize": "point"}, (u / u.hypot(v), v / u.hypot(v))),
+        ({}, (u / u.norm(), v / v.norm())),
+        ({"output_dim": 1}, (u / u.norm(dim=0), v / v.norm(dim=0))),
+    ]:
+        close_to(uq.fisher_precondition(mean, log_var, target, **options), wanted)
+        close_to(
+            torch.autograd.grad(uq.fisher8_loss(mean, log_var, target, **options), [mean, log_var]), wanted
+        )
+
+
+# The Gaussian losses' gradients are by design not those of their values; the test above covers them.
+@pytest.mark.parametrize("name", sorted(CALLS.keys() - {*WITHOUT_GRADIENT, "fisher8_loss", "gaussian_nll"}))
+def test_first_and_second_derivatives(name):
+    def differentiable(z):
+        outputs = tensors_of(CALLS[name](z))
+        return tuple(outputs[2:] if outputs[0].dtype == torch.int64 else outputs)
+
+    z = (2 * logits(2, 3, 3)).double().requires_grad_()
+    assert torch.autograd.gradcheck(differentiable, z, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(differentiable, z, fast_mode=True)
