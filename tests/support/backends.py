@@ -1,5 +1,6 @@
 """The backends that the op tests run on, and the proof that each one really ran."""
 
+import importlib.util
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -46,12 +47,38 @@ def _cpu(name):
     return Backend(f"cpu-{name}", "cpu", setup=lambda: _instruction_set(name))
 
 
+def _strict_interpreter():
+    from tests.triton import interpreter
+
+    return interpreter.strict()
+
+
+def _triton():
+    """Triton is either interpreted or compiled for a whole process, from its first import on."""
+    if not importlib.util.find_spec("triton"):
+        return []
+    if not torch.cuda.is_available():
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return [TRITON_INTERPRETED]
+    return [Backend("triton-gpu", "triton", "cuda")] if torch.cuda.is_available() else []
+
+
+TRITON_INTERPRETED = Backend(
+    "triton-interpreted",
+    "triton",
+    setup=_strict_interpreter,
+    max_elements=20_000,
+    emulated=True,
+    truncates_bfloat16=True,
+)
 REFERENCE = Backend("reference", "reference")
 BACKENDS = [REFERENCE, _cpu("avx512"), _cpu("avx2"), _cpu("baseline")]
 EMULATED_CUDA = Backend("cuda-emulated", "cuda", setup=emulator.installed, max_elements=60_000, emulated=True)
 BACKENDS.append(EMULATED_CUDA)
 if torch.cuda.is_available():
     BACKENDS.append(Backend("cuda-gpu", "cuda", device="cuda"))
+BACKENDS += _triton()
 
 if wanted := os.environ.get("UQKERNELS_TEST_BACKENDS"):
     BACKENDS = [backend for backend in BACKENDS if backend.id.startswith(tuple(wanted.split(",")))]

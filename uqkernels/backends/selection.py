@@ -11,6 +11,7 @@ import torch
 
 from .native import CpuBackend, CudaBackend, Unavailable
 from .plan import Backend
+from .triton import TritonBackend
 
 AUTO = "auto"
 REFERENCE = "reference"
@@ -22,7 +23,11 @@ class FusedBackend(Backend, Protocol):
     def check_device(self, device: torch.device) -> None: ...
 
 
-FUSED: dict[str, Callable[[], FusedBackend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
+FUSED: dict[str, Callable[[], FusedBackend]] = {
+    "cpu": CpuBackend,
+    "cuda": CudaBackend,
+    "triton": TritonBackend,
+}
 _FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 

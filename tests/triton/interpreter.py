@@ -1,0 +1,179 @@
+"""Triton's interpreter, made stricter about memory and as careless with arithmetic as a GPU may be."""
+
+import os
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from uqkernels.triton_kernels import launch
+
+builder = interpreter.interpreter_builder
+
+# An operation costs the interpreter about the same whatever its size, so long loops get larger tiles.
+_MOST_STEPS = 2
+
+
+def _tensors(arguments):
+    if isinstance(arguments, torch.Tensor):
+        yield arguments
+    elif isinstance(arguments, tuple):
+        for argument in arguments:
+            yield from _tensors(argument)
+
+
+class _Memory:
+    """The address ranges of some tensors."""
+
+    def __init__(self, arguments):
+        self.ranges = [
+            (x.data_ptr(), x.data_ptr() + x.element_size() * int(np.dot(np.array(x.shape) - 1, x.stride())))
+            for x in _tensors(arguments)
+        ]
+
+    def check(self, pointers, mask, what):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        if addresses.size:
+            low, high = int(addresses.min()), int(addresses.max())
+            assert any(first <= low and high <= last for first, last in self.ranges), f"{what} out of bounds"
+
+
+@contextmanager
+def checked_memory():
+    """Every load must stay inside one argument, and every store inside one that the pass may write."""
+    run, load, store = (
+        interpreter.GridExecutor.__call__,
+        builder.create_masked_load,
+        builder.create_masked_store,
+    )
+    memory = {}
+
+    def checked_run(executor, *arguments, **options):
+        backward = executor.fn.__name__.endswith("_backward")
+        memory["read"] = _Memory(arguments)
+        memory["write"] = _Memory(arguments[2] if backward else arguments[1:] or arguments)
+        return run(executor, *arguments, **options)
+
+    def checked_load(pointers, mask, *rest):
+        memory["read"].check(pointers, mask, "a read")
+        return load(pointers, mask, *rest)
+
+    def checked_store(pointers, value, mask, *rest):
+        memory["write"].check(pointers, mask, "a write")
+        return store(pointers, value, mask, *rest)
+
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", checked_run),
+        mock.patch.multiple(builder, create_masked_load=checked_load, create_masked_store=checked_store),
+    ):
+        yield
+
+
+def _single(data, like):
+    return interpreter.TensorHandle(data.astype(like.data.dtype), like.dtype.scalar)
+
+
+def _wobble(x):
+    """1 ± 2⁻²³, a fixed function of the mantissa that is exactly 1 for a power of two."""
+    mantissa = x.astype(np.float32).view(np.uint32) << np.uint32(9)
+    return 1 + (mantissa * np.uint32(0x9E3779B1)).view(np.int32) * 2.0**-54
+
+
+def _multiply(a, b):
+    unrounded = a.data.astype(np.float64) * b.data
+    product = _single(unrounded, a)
+    product.unrounded = unrounded
+    return product
+
+
+def _fused(operation):
+    def apply(a, b):
+        if hasattr(a, "unrounded"):
+            return _single(operation(a.unrounded, b.data), a)
+        return _single(operation(a.data, getattr(b, "unrounded", b.data)), a)
+
+    return apply
+
+
+def _approximate(function):
+    def apply(x):
+        exact = function(x.data.astype(np.float64))
+        return _single(np.where(exact < 2.0**-126, 0.0, exact * _wobble(exact)), x)
+
+    return apply
+
+
+def gpu_arithmetic():
+    """Products are fused into sums, division, exp2 and sqrt are inexact, and plain max and min drop NaN."""
+    return mock.patch.multiple(
+        builder,
+        create_fmul=_multiply,
+        create_fadd=_fused(np.add),
+        create_fsub=_fused(np.subtract),
+        create_fma=lambda a, b, c: _single(_multiply(a, b).unrounded + c.data, c),
+        create_fdiv=lambda a, b: _single(a.data * (_wobble(b.data) / b.data), a),
+        create_exp2=_approximate(np.exp2),
+        create_sqrt=_approximate(np.sqrt),
+        create_maxnumf=lambda a, b: _single(np.fmax(a.data, b.data), a),
+        create_minnumf=lambda a, b: _single(np.fmin(a.data, b.data), a),
+    )
+
+
+@contextmanager
+def quickened():
+    """Spares work that changes no result."""
+    patch_language, patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
+    seen = set()
+
+    def patch_once(function):
+        # Triton patches the language anew at each call of a helper.
+        seen.add(function.__module__)
+        return patch_language(function)
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__ not in seen:
+            patch_once(function.fn)
+        return function.rewrite()(*arguments, **options)
+
+    def patch_index(tensor, scope):
+        # Triton 3.6 converts a loop bound in a way that NumPy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with (
+        mock.patch.object(interpreter.InterpretedFunction, "__call__", call),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_index),
+        mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+    ):
+        yield
+
+
+def larger_tiles():
+    """The real choice of schedule, with its tile then doubled until loops and grids are short."""
+    choose = launch._choose_schedule
+
+    def enlarged(call, members):
+        tile = choose(call, members)
+        while call.classes > _MOST_STEPS * tile.classes and tile.members * tile.rows * tile.classes < 2**20:
+            tile = tile._replace(classes=2 * tile.classes)
+        while (
+            call.rows[tile.axis] > _MOST_STEPS * tile.rows and tile.members * tile.rows * tile.classes < 2**16
+        ):
+            tile = tile._replace(rows=2 * tile.rows)
+        return tile
+
+    return mock.patch.object(launch, "_choose_schedule", enlarged)
+
+
+@contextmanager
+def strict():
+    with ExitStack() as stack:
+        stack.enter_context(quickened())
+        stack.enter_context(checked_memory())
+        stack.enter_context(larger_tiles())
+        if not os.environ.get("UQKERNELS_TEST_EXACT_ARITHMETIC"):
+            stack.enter_context(gpu_arithmetic())
+        yield
