@@ -47,7 +47,7 @@ def median_seconds(
     repeats = {}
     for name, step in steps.items():
         step()
-        repeats[name] = max(1, round(burst / _seconds(step, 2, device)))
+        repeats[name] = max(1, round(burst / min(_seconds(step, 1, device) for _ in range(2))))
     samples = [
         {name: _seconds(step, repeats[name], device) for name, step in steps.items()} for _ in range(rounds)
     ]

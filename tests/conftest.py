@@ -6,8 +6,20 @@ from hypothesis import HealthCheck, Phase, settings
 from tests.support.backends import BACKENDS, REFERENCE, activated
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=40, derandomize=True, phases=[Phase.generate], **_common)
-settings.register_profile("stress", max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", 1000)), print_blob=True, phases=[Phase.generate], **_common)
+settings.register_profile(
+    "quick",
+    max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", 40)),
+    derandomize=True,
+    phases=[Phase.generate],
+    **_common,
+)
+settings.register_profile(
+    "stress",
+    max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", 1000)),
+    print_blob=True,
+    phases=[Phase.generate],
+    **_common,
+)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

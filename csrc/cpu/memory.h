@@ -56,14 +56,6 @@ UQ_FN Halves to_float16(Vec x) {
 
 #endif
 
-// The first `count` lanes are in use.
-struct Lanes {
-  int count;
-  Mask mask;
-
-  UQ_FN explicit Lanes(int count) : count(count), mask(first_lanes(count)) {}
-};
-
 // How an operand lies from lane to lane.
 struct Spacing {
   enum Mode : uint8_t { kFloat32, kBfloat16, kFloat16, kUint8, kRepeated, kScattered };
@@ -85,84 +77,90 @@ UQ_FN T read_unaligned(const char* address) {
   return value;
 }
 
+template <class T>
+UQ_FN void write(char* address, T value) {
+  __builtin_memcpy(address, &value, sizeof value);
+}
+
+UQ_FN Vec load_float32(const char* address) { return read_unaligned<Floats>(address); }
+UQ_FN Vec load_bfloat16(const char* address) { return from_bfloat16(read_unaligned<Halves>(address)); }
+UQ_FN Vec load_float16(const char* address) { return from_float16(read_unaligned<Halves>(address)); }
+
+UQ_FN Vec load_flags(const char* address) {
+#if defined(__AVX512F__)
+  const Ints flags = Ints(_mm512_cvtepu8_epi32(read_unaligned<__m128i>(address)));
+#elif defined(__AVX2__)
+  const Ints flags = Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read_unaligned<int64_t>(address))));
+#else
+  const Ints flags = __builtin_convertvector(read_unaligned<Bytes>(address), Ints);
+#endif
+  return min(Vec(__builtin_convertvector(flags, Floats)), 1.0f);
+}
+
+// Any type and step, `count` lanes. Not inlined, since the main loops seldom come here.
 __attribute__((noinline)) Vec gather(const char* address, int64_t step, Dtype dtype, int count) {
-  Vec values = 1.0f;
-  if (size_of(dtype) == 2) {
-    Halves halves{};
+  if (size_of(dtype) != 2) {
+    Vec values = 1.0f;
+    for (int i = 0; i < count; ++i) {
+      values.v[i] =
+          dtype == Dtype::kUint8 ? address[i * step] != 0 : read_unaligned<float>(address + i * step);
+    }
+    return values;
+  }
+  Halves halves{};
+  if (step == 2 && count == kLanes) {
+    halves = read_unaligned<Halves>(address);
+#if defined(__AVX512F__)
+  } else if (step == 2) {
+    halves = Halves(_mm256_maskz_loadu_epi16(first_lanes(count).bits, address));
+#endif
+  } else {
     for (int i = 0; i < count; ++i) halves[i] = read_unaligned<uint16_t>(address + i * step);
-    values = dtype == Dtype::kBfloat16 ? from_bfloat16(halves) : from_float16(halves);
-    return select(first_lanes(count), values, 1.0f);
   }
-  for (int i = 0; i < count; ++i) {
-    values.v[i] = dtype == Dtype::kUint8 ? address[i * step] != 0 : read_unaligned<float>(address + i * step);
-  }
-  return values;
+  return select(first_lanes(count), dtype == Dtype::kBfloat16 ? from_bfloat16(halves) : from_float16(halves),
+                1.0f);
 }
 
 __attribute__((noinline)) void scatter(char* address, int64_t step, Dtype dtype, int count, Vec values) {
   if (dtype == Dtype::kFloat32) {
-    for (int i = 0; i < count; ++i) *reinterpret_cast<float*>(address + i * step) = values.v[i];
+    for (int i = 0; i < count; ++i) write<float>(address + i * step, values.v[i]);
     return;
   }
   const Halves halves = dtype == Dtype::kBfloat16 ? to_bfloat16(values) : to_float16(values);
-  for (int i = 0; i < count; ++i) *reinterpret_cast<uint16_t*>(address + i * step) = halves[i];
+  if (step == 2 && count == kLanes) return write(address, halves);
+#if defined(__AVX512F__)
+  if (step == 2) return _mm256_mask_storeu_epi16(address, first_lanes(count).bits, __m256i(halves));
+#endif
+  for (int i = 0; i < count; ++i) write<uint16_t>(address + i * step, halves[i]);
 }
 
 #define UQ_LIKELY(condition) __builtin_expect(bool(condition), 1)
 #define UQ_USUALLY(condition) __builtin_expect_with_probability(bool(condition), 1, 0.999)
 
-UQ_FN Vec load(const char* address, const Spacing& spacing, const Lanes& lanes) {
-  const auto mode = spacing.mode;
+UQ_FN Vec load(const char* address, const Spacing& spacing, int count) {
+  if (UQ_USUALLY(spacing.mode == Spacing::kFloat32)) {
 #if defined(__AVX512F__)
-  const __mmask16 mask = lanes.mask.bits;
-  if (UQ_LIKELY(mode == Spacing::kFloat32)) return _mm512_mask_loadu_ps(Vec(1.0f).v, mask, address);
-  if (mode == Spacing::kBfloat16) {
-    return from_bfloat16(Halves(_mm256_mask_loadu_epi16(_mm256_set1_epi16(0x3f80), mask, address)));
-  }
-  if (mode == Spacing::kFloat16) {
-    return from_float16(Halves(_mm256_mask_loadu_epi16(_mm256_set1_epi16(0x3c00), mask, address)));
-  }
-  if (mode == Spacing::kUint8) {
-    const __m128i bytes = _mm_maskz_loadu_epi8(mask, address);
-    return select({_mm_test_epi8_mask(bytes, bytes)}, 1.0f, 0.0f);
-  }
+    return _mm512_mask_loadu_ps(Vec(1.0f).v, first_lanes(count).bits, address);
+#elif defined(__AVX2__)
+    const Mask mask = first_lanes(count);
+    return select(mask, _mm256_maskload_ps(reinterpret_cast<const float*>(address), __m256i(mask.bits)),
+                  1.0f);
 #else
-  if (UQ_LIKELY(lanes.count == kLanes)) {
-    if (UQ_LIKELY(mode == Spacing::kFloat32)) return read_unaligned<Floats>(address);
-    if (mode == Spacing::kBfloat16) return from_bfloat16(read_unaligned<Halves>(address));
-    if (mode == Spacing::kFloat16) return from_float16(read_unaligned<Halves>(address));
-    if (mode == Spacing::kUint8) {
-      return select({__builtin_convertvector(read_unaligned<Bytes>(address), Ints) != 0}, 1.0f, 0.0f);
-    }
-  }
-#if defined(__AVX2__)
-  if (mode == Spacing::kFloat32) {
-    const Vec values = _mm256_maskload_ps(reinterpret_cast<const float*>(address), __m256i(lanes.mask.bits));
-    return select(lanes.mask, values, 1.0f);
-  }
+    if (count == kLanes) return load_float32(address);
 #endif
-#endif
-  if (UQ_USUALLY(mode == Spacing::kRepeated)) return read_unaligned<float>(address);
-  return gather(address, spacing.step, spacing.dtype, lanes.count);
+  }
+  return gather(address, spacing.step, spacing.dtype, count);
 }
 
-UQ_FN void store(char* address, const Spacing& spacing, const Lanes& lanes, Vec values) {
-  const auto mode = spacing.mode;
+UQ_FN void store(char* address, const Spacing& spacing, int count, Vec values) {
+  if (UQ_USUALLY(spacing.mode == Spacing::kFloat32)) {
 #if defined(__AVX512F__)
-  const __mmask16 mask = lanes.mask.bits;
-  if (UQ_LIKELY(mode == Spacing::kFloat32)) return _mm512_mask_storeu_ps(address, mask, values.v);
-  if (UQ_USUALLY(mode <= Spacing::kFloat16)) {
-    const Halves halves = mode == Spacing::kBfloat16 ? to_bfloat16(values) : to_float16(values);
-    return _mm256_mask_storeu_epi16(address, mask, __m256i(halves));
-  }
+    return _mm512_mask_storeu_ps(address, first_lanes(count).bits, values.v);
 #else
-  if (UQ_USUALLY(lanes.count == kLanes && mode <= Spacing::kFloat16)) {
-    if (UQ_LIKELY(mode == Spacing::kFloat32)) return void(__builtin_memcpy(address, &values, sizeof values));
-    const Halves halves = mode == Spacing::kBfloat16 ? to_bfloat16(values) : to_float16(values);
-    return void(__builtin_memcpy(address, &halves, sizeof halves));
-  }
+    if (count == kLanes) return write(address, values);
 #endif
-  scatter(address, spacing.step, spacing.dtype, lanes.count, values);
+  }
+  scatter(address, spacing.step, spacing.dtype, count, values);
 }
 
 // One number, in every lane.

@@ -10,28 +10,13 @@ namespace {
 template <Direction kDirection>
 class CpuRow {
   static constexpr bool kAlong = kDirection == Direction::kAlong;
-  static constexpr int kStride = kAlong ? kLanes : 1;  // classes a step
   static constexpr int kStepsPerFold = 16;
 
  public:
   using Scalar = Vec;
-  using Pack = Vec;
+  using Pack = Vecs;
   using Stream = uq::Stream;
-
-  struct At {
-    int64_t klass;
-    Vec classes;
-    Lanes lanes;
-
-    UQ_FN Vec index() const { return classes; }
-    UQ_FN Vec only(Vec x, float fill) const { return kAlong ? select(lanes.mask, x, fill) : x; }
-    UQ_FN Vec partial_sum(Vec x) const { return only(x, 0); }
-    UQ_FN Vec load(const Stream& s, int64_t k) const { return uq::load(address(s, k), s.spacing, lanes); }
-    UQ_FN void store(const Stream& s, int64_t k, Vec x) const {
-      uq::store(address(s, k), s.spacing, lanes, x);
-    }
-    UQ_FN char* address(const Stream& s, int64_t k) const { return s.data + k * s.member + klass * s.klass; }
-  };
+  using At = Step<kDirection>;
 
   class Tally {
    public:
@@ -43,9 +28,9 @@ class CpuRow {
     UQ_FN void clear() {
       for (int k = 0; k < members_; ++k) sums_[k] = {};
     }
-    UQ_FN void add(const At& at, int k, Vec x) { sums_[k].add(at.partial_sum(x)); }
+    UQ_FN void add(const At& at, int k, Pack x) { sums_[k].add(at.partial_sum(x)); }
     UQ_FN void finish() {
-      for (int k = 0; k < members_; ++k) sums_[k].sum = row_.complete_sum(sums_[k].value());
+      for (int k = 0; k < members_; ++k) sums_[k].sum = row_.combine(sums_[k].value(), Add{});
     }
     UQ_FN Vec operator[](int k) const { return sums_[k].sum; }
 
@@ -76,7 +61,8 @@ class CpuRow {
     if (!has(operand)) return absent;
     const Stream s = worker_.open(operand);
     const char* address = s.data + k * s.member;
-    return kAlong ? load_one(address, s.spacing.dtype) : load(address, s.spacing, worker_.rows);
+    return kAlong || s.spacing.step == 0 ? load_one(address, s.spacing.dtype)
+                                         : load(address, s.spacing, worker_.rows);
   }
 
   UQ_FN void put(int operand, Vec value, int k = 0) const {
@@ -88,7 +74,7 @@ class CpuRow {
 
   UQ_FN void put_index(int operand, Vec index) const {
     const Stream s = worker_.open(operand);
-    for (int i = 0; i < worker_.rows.count && leads(); ++i) {
+    for (int i = 0; i < worker_.rows && leads(); ++i) {
       *reinterpret_cast<int64_t*>(s.data + i * s.spacing.step) = int64_t(index.v[i]);
     }
   }
@@ -98,10 +84,10 @@ class CpuRow {
     Vec labels = kIgnored;
     if (kAlong) {
       labels = to_label(call, read_integer(s.data, s.spacing.dtype));
-    } else if (s.spacing.dtype == Dtype::kInt64 && s.spacing.step == 8 && worker_.rows.count == kLanes) {
+    } else if (s.spacing.dtype == Dtype::kInt64 && s.spacing.step == 8 && worker_.rows == kLanes) {
       labels = load_labels(call, s.data);
     } else {
-      for (int i = 0; i < worker_.rows.count; ++i) {
+      for (int i = 0; i < worker_.rows; ++i) {
         labels.v[i] = to_label(call, read_integer(s.data + i * s.spacing.step, s.spacing.dtype));
       }
     }
@@ -113,7 +99,7 @@ class CpuRow {
     Vec values = 1.0f;
     if (!has(operand)) return values;
     const View& table = call.operands[operand];
-    for (int i = 0; i < worker_.rows.count; ++i) {
+    for (int i = 0; i < worker_.rows; ++i) {
       if (label.v[i] >= 0)
         values.v[i] = load_one(table.data + int64_t(label.v[i]) * table.klass, table.dtype).v[0];
     }
@@ -137,17 +123,15 @@ class CpuRow {
     (complete(sums), ...);
   }
 
-  UQ_FN Vec max(Vec partial) {
-    return combine(partial, [](Vec a, Vec b) { return uq::max(a, b); });
-  }
+  UQ_FN Vec max(Pack partial) { return combine(partial.collapse(Max{}), Max{}); }
   UQ_FN bool any(Mask condition) const { return uq::any(condition); }
 
   template <class Compute>
-  UQ_FN Vec remember(int k, Compute compute) {
+  UQ_FN Pack remember(int k, Compute compute) {
     return worker_.remembered[k] = compute();
   }
   template <class Compute>
-  UQ_FN Vec recall(int k, Compute) const {
+  UQ_FN Pack recall(int k, Compute) const {
     return worker_.remembered[k];
   }
 
@@ -157,8 +141,8 @@ class CpuRow {
 
   UQ_FN void contribute(Vec value, Vec weight) {
     if (!call.total || !leads()) return;
-    worker_.total.add(select(worker_.rows.mask, value, 0.0f));
-    worker_.weight.add(select(worker_.rows.mask, weight, 0.0f));
+    worker_.total.add(select(first_lanes(worker_.rows), value, 0.0f));
+    worker_.weight.add(select(first_lanes(worker_.rows), weight, 0.0f));
   }
   UQ_FN float mean_factor() const { return call.mean_factor ? *call.mean_factor : 1; }
 
@@ -172,14 +156,15 @@ class CpuRow {
 
   template <class Body, class... Sums>
   UQ_FN void visit(Body body, Sums&... sums) const {
-    At at{begin_, float(begin_) + (kAlong ? lane_numbers() : 0.0f), kAlong ? Lanes(kLanes) : worker_.rows};
+    At at{begin_, float(begin_) + (kAlong ? lane_numbers() : 0.0f), At::kClasses, worker_.rows};
     const int64_t end = end_;
     while (at.klass < end) {
-      const int64_t next_fold = sizeof...(Sums) ? at.klass + kStepsPerFold * kStride : end;
-      for (const int64_t stop = next_fold < end ? next_fold : end; at.klass < stop; at.klass += kStride) {
-        if (kAlong && __builtin_expect(end - at.klass < kLanes, 0)) at.lanes = Lanes(int(end - at.klass));
+      const int64_t next_fold = sizeof...(Sums) ? at.klass + kStepsPerFold * At::kClasses : end;
+      for (const int64_t stop = next_fold < end ? next_fold : end; at.klass < stop;
+           at.klass += At::kClasses) {
+        at.count = end - at.klass < At::kClasses ? int(end - at.klass) : At::kClasses;
         body(at);
-        at.classes = at.classes + float(kStride);
+        at.numbers = at.numbers + float(At::kClasses);
       }
       (sums.fold(), ...);
     }
@@ -192,10 +177,7 @@ class CpuRow {
     return across_lanes(partial, operation);
   }
 
-  UQ_FN Vec complete_sum(Vec partial) {
-    return combine(partial, [](Vec a, Vec b) { return a + b; });
-  }
-  UQ_FN void complete(Sum<CpuRow>& sum) { sum.value = complete_sum(sum.folded.value()); }
+  UQ_FN void complete(Sum<CpuRow>& sum) { sum.value = combine(sum.folded.value(), Add{}); }
 };
 
 }  // namespace

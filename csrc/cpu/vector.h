@@ -36,6 +36,8 @@ UQ_FN Vec operator-(Vec a, Vec b) { return a.v - b.v; }
 UQ_FN Vec operator*(Vec a, Vec b) { return a.v * b.v; }
 UQ_FN Vec operator/(Vec a, Vec b) { return a.v / b.v; }
 UQ_FN Vec operator-(Vec a) { return -a.v; }
+// The divider works beside the multipliers, which an estimate and a Newton step would occupy.
+UQ_FN Vec reciprocal(Vec a) { return 1.0f / a; }
 UQ_FN Vec abs(Vec a) { return Floats(Bits(a.v) & 0x7fffffff); }
 
 UQ_FN Vec lane_numbers() {
@@ -66,11 +68,6 @@ UQ_FN Vec exact_fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a.v, b.v, c.v)
 UQ_FN Vec round(Vec a) { return _mm512_roundscale_ps(a.v, _MM_FROUND_NO_EXC); }
 UQ_FN Vec ldexp(Vec a, Vec n) { return _mm512_scalef_ps(a.v, n.v); }
 
-UQ_FN Vec reciprocal(Vec a) {
-  const Vec estimate = _mm512_rcp14_ps(a.v);
-  return exact_fma(exact_fma(-a, estimate, 1.0f), estimate, estimate);
-}
-
 #else
 
 struct Mask {
@@ -83,7 +80,6 @@ UQ_FN Mask operator==(Vec a, Vec b) { return {a.v == b.v}; }
 UQ_FN Mask operator!(Mask a) { return {~a.bits}; }
 UQ_FN Mask operator|(Mask a, Mask b) { return {a.bits | b.bits}; }
 UQ_FN Mask first_lanes(int count) { return lane_numbers() < float(count); }
-UQ_FN Vec reciprocal(Vec a) { return 1.0f / a; }
 
 #if defined(__AVX2__)
 
@@ -138,10 +134,9 @@ UQ_FN Vec minus_one(Vec a) {
 }
 
 UQ_FN Vec split_exponent(Vec a, Vec& exponent) {
-  const Bits magnitude = Bits(a.v) & 0x7fffffff;
-  const Ints power = Ints(magnitude - 0x3f3504f3) >> 23;  // the bits of sqrt(1/2)
+  const Ints power = Ints(Bits(a.v) - 0x3f3504f3) >> 23;  // the bits of sqrt(1/2)
   exponent = __builtin_convertvector(power, Floats);
-  return Floats(magnitude - (Bits(power) << 23));
+  return Floats(Bits(a.v) - (Bits(power) << 23));
 }
 
 // Lane i of the result is lane source(i) of `a` followed by `b`.

@@ -3,20 +3,11 @@
 
 #include <stdlib.h>
 
-#include "cpu/memory.h"
+#include "cpu/step.h"
 #include "ops/all.h"
 
 namespace uq {
 namespace {
-
-// Lanes run along the classes of one row, or across neighbouring rows.
-enum class Direction { kAlong, kAcross };
-
-struct Stream {
-  char* data;
-  int64_t member, klass;
-  Spacing spacing;
-};
 
 // The threads that share each row, when there are too few rows to go round.
 struct Team {
@@ -38,23 +29,24 @@ class Worker {
   Team team;
   uint32_t present = 0;
   int64_t index[kRowAxes] = {};
-  Lanes rows{1};
-  Vec *slots, *remembered;
+  int rows = 1;  // in the lanes
+  Vec* slots;
+  Vecs* remembered;
   Compensated<Vec>* tallies;
   Compensated<Vec> total, weight;
   bool saw_bad_label = false;
 
   Worker(const Call& call, const OpInfo& op, Direction direction) : call(call), direction(direction) {
     const int64_t members = op.tallies ? op.members(call) : 0;
-    int64_t size = call.slots + members * (1 + 2 * op.tallies);
+    int64_t size = call.slots + members * (kRegisters + 2 * op.tallies);
     for (int i = 0; i < kOperands; ++i) {
       if (call.operands[i].present()) size += connect(i);
     }
     slots = static_cast<Vec*>(aligned_alloc(sizeof(Vec), sizeof(Vec) * (size + 1)));
     if (!slots) return;
-    remembered = slots + call.slots;
+    remembered = reinterpret_cast<Vecs*>(slots + call.slots);
     tallies = reinterpret_cast<Compensated<Vec>*>(remembered + members);
-    Vec* tile = remembered + members * (1 + 2 * op.tallies);
+    Vec* tile = reinterpret_cast<Vec*>(tallies + members * op.tallies);
     for (int i = 0; i < staged_count_; ++i) {
       staged_[i].tile = tile;
       ports_[staged_[i].operand].data = reinterpret_cast<char*>(tile);
@@ -79,7 +71,7 @@ class Worker {
     index[1] = begin / per_run % call.rows[1];
     index[0] = begin / per_run / call.rows[1];
     for (int64_t unit = begin; unit < end; ++unit) {
-      rows = Lanes(int(call.rows[2] - index[2] < width ? call.rows[2] - index[2] : width));
+      rows = int(call.rows[2] - index[2] < width ? call.rows[2] - index[2] : width);
       move_operands(false);
       pass(*this);
       move_operands(true);
@@ -171,23 +163,23 @@ class Worker {
     const View& view = call.operands[staging.operand];
     const Spacing spacing(view.dtype, staging.step);
     const int64_t row_step = view.row[2];
-    const int row_count = rows.count;
+    const int row_count = rows;
     for (int64_t run = 0; run < staging.runs; ++run) {
       for (int64_t first = 0; first < staging.length; first += kLanes) {
-        const Lanes columns(int(staging.length - first < kLanes ? staging.length - first : kLanes));
+        const int columns = int(staging.length - first < kLanes ? staging.length - first : kLanes);
         char* const corner = address(view) + run * staging.run_step + first * staging.step;
         Vec* const scratch = staging.tile + run * staging.length + first;
         Vec tile[kLanes];
         UQ_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          if (kOutward) tile[i] = scratch[i < columns.count ? i : 0];
+          if (kOutward) tile[i] = scratch[i < columns ? i : 0];
           if (!kOutward) tile[i] = i < row_count ? load(corner + i * row_step, spacing, columns) : 1.0f;
         }
         transpose(tile);
         UQ_UNROLL
         for (int i = 0; i < kLanes; ++i) {
           if (kOutward && i < row_count) store(corner + i * row_step, spacing, columns, tile[i]);
-          if (!kOutward && i < columns.count) scratch[i] = tile[i];
+          if (!kOutward && i < columns) scratch[i] = tile[i];
         }
       }
     }

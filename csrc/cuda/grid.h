@@ -12,13 +12,13 @@ UQ_FN void move_tiles(const Params& params, uint32_t group, bool outward) {
   const int64_t first = int64_t(group) * schedule.threads;
   const int rows = call.rows[2] - first < schedule.threads ? int(call.rows[2] - first) : schedule.threads;
   __syncthreads();
-#pragma unroll 1
+  UQ_ROLLED
   for (uint32_t left = schedule.staged; left; left &= left - 1) {
     const int operand = __ffs(left) - 1;
     const View& view = call.operands[operand];
     const int row_bytes = int(view.row[2]);
     if (call.writes(operand) != outward) continue;
-#pragma unroll 1
+    UQ_ROLLED
     for (int k = 0; k < (has_span_per_member(view) ? call.members : 1); ++k) {
       char* const global = view.data + first * view.row[2] + k * view.member;
       char* const tile = shared_memory() + schedule.tile_offset[operand] + k * schedule.threads * row_bytes;
@@ -45,7 +45,7 @@ UQ_FN void run_block(const Params& params) {
   const bool staged = kAccess == Access::kStrided4 && schedule.staged;
   const uint32_t teams = gridDim.x / schedule.split, team = blockIdx.x / schedule.split;
   Carried carried;
-#pragma unroll 1
+  UQ_ROLLED
   for (uint32_t group = team; group < schedule.groups; group += teams) {
     if (staged) move_tiles(params, group, false);
     GpuRow<kAccess> row(params, group, blockIdx.x - team * schedule.split, carried);

@@ -1,5 +1,4 @@
 // One step of one thread: which classes it holds, and how they move to and from memory.
-// Classes past the row's end read as 1.
 #pragma once
 
 #include "cuda/pack.h"
@@ -44,41 +43,53 @@ UQ_FN void store_one(char* address, Dtype dtype, float value) {
   at_address<uint16_t>(address) = uint16_t(to_half_pair(value, 0, dtype == Dtype::kBfloat16));
 }
 
-// Neighbouring classes. The row's length is a multiple of N, so they are all inside it or all past it.
+// Runs of neighbouring classes, each one aligned access. The row's length is a multiple of a run's, and a
+// run past its end reads the row's first instead, which spares every load a predicate.
 template <Access kAccess>
 struct Step {
-  static constexpr int N = width_of(kAccess);
-  int64_t klass;
-  float number;  // klass as a float
-  bool inside, writes;
+  static constexpr int N = width_of(kAccess), kRun = neighbours_of(kAccess), kRuns = N / kRun;
+  uint32_t klass[kRuns];
+  float number[kRuns];  // the same as floats
+  bool inside[kRuns], live;
 
-  UQ_FN static int first_class(int lane) { return lane * N; }
-  UQ_FN Step(int64_t klass, float number, int64_t classes, int, bool live)
-      : klass(klass), number(number), inside(klass < classes), writes(inside && live) {}
-
-  UQ_FN Pack<N> index() const {
-    Pack<N> numbers;
-    UQ_UNROLL for (int i = 0; i < N; ++i) numbers.v[i] = number + float(i);
-    return numbers;
+  UQ_FN Step(uint32_t first, float first_number, uint32_t classes, int lanes, bool live) : live(live) {
+    UQ_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      inside[run] = first + run * lanes * kRun < classes;
+      klass[run] = inside[run] ? first + run * lanes * kRun : 0;
+      number[run] = run ? first_number + float(run * lanes * kRun) : first_number;
+    }
   }
-  UQ_FN Pack<N> only(Pack<N> x, float fill) const { return inside ? x : fill; }
-  UQ_FN float partial_sum(Pack<N> x) const { return inside ? x.collapse(Add{}) : 0.0f; }
 
-  UQ_FN Pack<N> load(const Stream& s, int64_t k) const {
-    Pack<N> x = 1.0f;
-    if (!inside) return x;
+  UQ_FN Floats<N> index() const {
+    return Floats<N>::generate(
+        [&](int i) { return i % kRun ? number[i / kRun] + float(i % kRun) : number[i / kRun]; });
+  }
+  UQ_FN Floats<N> only(Floats<N> x, float fill) const {
+    return Floats<N>::generate([&](int i) { return inside[i / kRun] ? x.v[i] : fill; });
+  }
+  UQ_FN float partial_sum(Floats<N> x) const {
+    const auto sum_run = [&](int run) {
+      const float sum = Floats<kRun>::generate([&](int i) { return x.v[run * kRun + i]; }).collapse(Add{});
+      return inside[run] ? sum : 0.0f;
+    };
+    return Floats<kRuns>::generate(sum_run).collapse(Add{});
+  }
+
+  UQ_FN Floats<N> load(const Stream& s, uint32_t k) const {
+    Floats<N> x;
     char* const member = s.data + k * s.member;
     if (kAccess == Access::kFloat4 || s.dtype == Dtype::kFloat32) {
       UQ_UNROLL
       for (int i = 0; i < N; i += 4) {
-        const float4 quad = at_address<float4>(member + 4 * (klass + i));
+        const float4 quad = at_address<float4>(member + offset(i, 4));
         x.v[i] = quad.x, x.v[i + 1] = quad.y, x.v[i + 2] = quad.z, x.v[i + 3] = quad.w;
       }
     } else if (s.dtype == Dtype::kUint8) {
-      const uint64_t bytes = at_address<uint64_t>(member + klass);
+      const uint64_t bytes = at_address<uint64_t>(member + offset(0, 1));
       UQ_UNROLL for (int i = 0; i < N; ++i) x.v[i] = bytes >> 8 * i & 0xff ? 1.0f : 0.0f;
     } else {
-      const uint4 quad = at_address<uint4>(member + 2 * klass);
+      const uint4 quad = at_address<uint4>(member + offset(0, 2));
       const uint32_t pairs[] = {quad.x, quad.y, quad.z, quad.w};
       with_half_type(s.dtype, [&](bool bfloat16) {
         UQ_UNROLL for (int i = 0; i < N; ++i) x.v[i] = from_half(pairs[i / 2] >> 16 * (i % 2), bfloat16);
@@ -87,56 +98,60 @@ struct Step {
     return x;
   }
 
-  UQ_FN void store(const Stream& s, int64_t k, Pack<N> x) const {
-    if (!writes) return;
+  UQ_FN void store(const Stream& s, uint32_t k, Floats<N> x) const {
     char* const member = s.data + k * s.member;
     if (kAccess == Access::kFloat4 || s.dtype == Dtype::kFloat32) {
       UQ_UNROLL
       for (int i = 0; i < N; i += 4) {
-        at_address<float4>(member + 4 * (klass + i)) = {x.v[i], x.v[i + 1], x.v[i + 2], x.v[i + 3]};
+        const float4 quad{x.v[i], x.v[i + 1], x.v[i + 2], x.v[i + 3]};
+        if (live && inside[i / kRun]) at_address<float4>(member + offset(i, 4)) = quad;
       }
     } else {
       uint32_t pairs[4] = {};
       with_half_type(s.dtype, [&](bool bfloat16) {
         UQ_UNROLL for (int i = 0; i < N; i += 2) pairs[i / 2] = to_half_pair(x.v[i], x.v[i + 1], bfloat16);
       });
-      at_address<uint4>(member + 2 * klass) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      if (live && inside[0])
+        at_address<uint4>(member + offset(0, 2)) = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
   }
+
+ private:
+  UQ_FN int64_t offset(int i, int size) const { return int64_t(klass[i / kRun]) * size + i % kRun * size; }
 };
 
 // Classes as far apart as the row has lanes, so that each of the four accesses is coalesced.
+// Those past the row's end read as 1.
 template <>
 struct Step<Access::kStrided4> {
   static constexpr int N = 4;
-  int64_t klass;
+  uint32_t klass;
   float number;
-  int remaining, lanes;
+  uint32_t remaining, lanes;
   bool live;
 
-  UQ_FN static int first_class(int lane) { return lane; }
-  UQ_FN Step(int64_t klass, float number, int64_t classes, int lanes, bool live)
+  UQ_FN Step(uint32_t klass, float number, uint32_t classes, int lanes, bool live)
       : klass(klass),
         number(number),
-        remaining(classes - klass < N * lanes ? int(classes - klass) : N * lanes),
+        remaining(klass < classes ? classes - klass : 0),
         lanes(lanes),
         live(live) {}
 
   UQ_FN bool inside(int i) const { return i * lanes < remaining; }
 
-  UQ_FN Pack<N> index() const {
-    Pack<N> numbers;
+  UQ_FN Floats<N> index() const {
+    Floats<N> numbers;
     UQ_UNROLL for (int i = 0; i < N; ++i) numbers.v[i] = number + float(i) * float(lanes);
     return numbers;
   }
-  UQ_FN Pack<N> only(Pack<N> x, float fill) const {
+  UQ_FN Floats<N> only(Floats<N> x, float fill) const {
     UQ_UNROLL for (int i = 0; i < N; ++i) x.v[i] = inside(i) ? x.v[i] : fill;
     return x;
   }
-  UQ_FN float partial_sum(Pack<N> x) const { return only(x, 0).collapse(Add{}); }
+  UQ_FN float partial_sum(Floats<N> x) const { return only(x, 0).collapse(Add{}); }
 
-  UQ_FN Pack<N> load(const Stream& s, int64_t k) const {
-    Pack<N> x = 1.0f;
+  UQ_FN Floats<N> load(const Stream& s, uint32_t k) const {
+    Floats<N> x = 1.0f;
     if (s.dtype == Dtype::kFloat32) {
       each(s, k, [&](int i, char* address) { x.v[i] = at_address<float>(address); });
     } else if (s.dtype == Dtype::kUint8) {
@@ -150,7 +165,7 @@ struct Step<Access::kStrided4> {
     return x;
   }
 
-  UQ_FN void store(const Stream& s, int64_t k, Pack<N> x) const {
+  UQ_FN void store(const Stream& s, uint32_t k, Floats<N> x) const {
     if (!live) return;
     if (s.dtype == Dtype::kFloat32) {
       return each(s, k, [&](int i, char* address) { at_address<float>(address) = x.v[i]; });
@@ -164,7 +179,7 @@ struct Step<Access::kStrided4> {
 
  private:
   template <class Visit>
-  UQ_FN void each(const Stream& s, int64_t k, Visit visit) const {
+  UQ_FN void each(const Stream& s, uint32_t k, Visit visit) const {
     const int64_t offset = k * s.member + klass * s.klass, gap = lanes * s.klass;
     UQ_UNROLL
     for (int i = 0; i < N; ++i) {

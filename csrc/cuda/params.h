@@ -9,12 +9,15 @@ namespace uq {
 
 // How a thread reads its classes. Each op and pass is compiled once for each; all else is chosen at run time.
 enum class Access {
-  kFloat4,    // four neighbouring float32 in one 16-byte access
+  kFloat4,    // two 16-byte accesses, each of four neighbouring float32
   kPacked8,   // eight neighbours of any type, in 16-byte accesses
   kStrided4,  // any strides and alignment; neighbouring threads take neighbouring elements
 };
 
-UQ_HOST_FN constexpr int width_of(Access access) { return access == Access::kPacked8 ? 8 : 4; }
+UQ_HOST_FN constexpr int width_of(Access access) { return access == Access::kStrided4 ? 4 : 8; }
+UQ_HOST_FN constexpr int neighbours_of(Access access) {
+  return access == Access::kFloat4 ? 4 : access == Access::kPacked8 ? 8 : 1;
+}
 
 constexpr int kWarp = 32;
 constexpr int kMostThreads = 256;

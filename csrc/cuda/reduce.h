@@ -12,7 +12,7 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 // A set is the threads whose indices differ only in the bits of `mask`, which are adjacent.
 template <int n, class Combine>
 UQ_FN void reduce_in_warp(float (&values)[n], int mask, Combine combine) {
-#pragma unroll 1
+  UQ_ROLLED
   for (int distance = mask & -mask; distance & mask & (kWarp - 1); distance *= 2) {
     UQ_UNROLL
     for (float& value : values) value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
@@ -29,7 +29,7 @@ UQ_FN void reduce_in_block(float (&values)[n], int mask, float* scratch, Combine
   UQ_UNROLL
   for (int i = 0; i < n; ++i) scratch[i * threads + thread] = values[i], values[i] = Combine::kIdentity;
   __syncthreads();
-#pragma unroll 1
+  UQ_ROLLED
   for (int warp = 0; warp <= warps; warp += warps & -warps) {
     UQ_UNROLL
     for (int i = 0; i < n; ++i)

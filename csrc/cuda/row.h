@@ -24,7 +24,7 @@ class GpuRow {
 
  public:
   using Scalar = float;
-  using Pack = uq::Pack<N>;
+  using Pack = Floats<N>;
   using Stream = uq::Stream;
   using At = Step<kAccess>;
 
@@ -42,7 +42,7 @@ class GpuRow {
 
     UQ_FN void clear() {
       __syncwarp();  // the cell may still be reading the last row's totals
-#pragma unroll 1
+      UQ_ROLLED
       for (int k = 0; k < members_ && leads(); ++k) sums_[k * cells_] = {0, 0};
     }
     UQ_FN void add(const At& at, int k, Pack x) {
@@ -54,7 +54,7 @@ class GpuRow {
       sums_[k * cells_] = {sum.sum, sum.error};
     }
     UQ_FN void finish() {
-#pragma unroll 1
+      UQ_ROLLED
       for (int k = 0; k < members_; ++k) {
         float total[] = {leads() ? read(k).value() : 0.0f};
         row_.reduce(total, Add{});
@@ -94,6 +94,8 @@ class GpuRow {
       index_[0] = outer / uint32_t(call.rows[1]);
       index_[1] = outer - index_[0] * uint32_t(call.rows[1]);
     }
+    // Here a row's slots lie together, so that one address serves them all.
+    slots_ = reinterpret_cast<float*>(call.saved.data + offset(call.saved) * call.slots);
   }
 
   UQ_FN bool has(int operand) const { return call.operands[operand].present(); }
@@ -111,12 +113,12 @@ class GpuRow {
   UQ_FN float get(int operand, float absent, int k = 0) const {
     const View& view = call.operands[operand];
     if (!view.in_memory()) return view.present() ? view.number : absent;
-    return load_one(address(view) + k * view.member, view.dtype);
+    return load_one(address(view) + uint32_t(k) * view.member, view.dtype);
   }
 
   UQ_FN void put(int operand, float value, int k = 0) const {
     const View& view = call.operands[operand];
-    if (view.present() && leads()) store_one(address(view) + k * view.member, view.dtype, value);
+    if (view.present() && leads()) store_one(address(view) + uint32_t(k) * view.member, view.dtype, value);
   }
 
   UQ_FN void put_index(int operand, float index) const {
@@ -147,8 +149,8 @@ class GpuRow {
 
   template <class Body, class... Sums>
   UQ_FN void sweep_members(Body body, Sums&... sums) {
-#pragma unroll 1
-    for (int64_t k = 0; k < call.members; ++k) visit([&](const At& at) { body(at, k); }, sums...);
+    UQ_ROLLED
+    for (uint32_t k = 0; k < uint32_t(call.members); ++k) visit([&](const At& at) { body(at, k); }, sums...);
     complete(sums...);
   }
 
@@ -173,13 +175,12 @@ class GpuRow {
     return compute();
   }
 
-  // Each block of a split row writes the same value, so that it need only wait for itself.
+  // Each block of a split row writes the same value, so that it need only wait for itself. A thread
+  // without a row reads the last row's, whatever state they are in, and its results go nowhere.
   UQ_FN void set_slot(int slot, float value) const {
-    if (live_ && lane_ == 0) at_address<float>(address(call.saved) + slot * call.saved.member) = value;
+    if (live_ && lane_ == 0) slots_[slot] = value;
   }
-  UQ_FN float slot(int slot) const {
-    return live_ ? at_address<float>(address(call.saved) + slot * call.saved.member) : 1.0f;
-  }
+  UQ_FN float slot(int slot) const { return slots_[slot]; }
   UQ_FN void publish() const { schedule_.lane_mask() < kWarp ? __syncwarp() : __syncthreads(); }
 
   UQ_FN void contribute(float value, float weight) {
@@ -194,24 +195,28 @@ class GpuRow {
   const Schedule& schedule_;
   Carried& carried_;
   uint32_t index_[kRowAxes];
+  float* slots_;
   int part_, lane_, position_, tile_row_;
   bool live_;
 
   UQ_FN bool leads() const { return live_ && lane_ == 0 && part_ == 0; }
 
-  UQ_FN char* address(const View& view) const {
-    return view.data + (index_[0] * view.row[0] + index_[1] * view.row[1] + index_[2] * view.row[2]);
+  UQ_FN int64_t offset(const View& view) const {
+    return index_[0] * view.row[0] + index_[1] * view.row[1] + index_[2] * view.row[2];
   }
+  UQ_FN char* address(const View& view) const { return view.data + offset(view); }
 
   // A step's few terms are summed pairwise and folded at once.
   template <class Body, class... Sums>
   UQ_FN void visit(Body body, Sums&... sums) const {
-    const int span = schedule_.lanes() * N, stride = span * schedule_.split, offset = At::first_class(lane_);
+    const int span = schedule_.lanes() * N, stride = span * schedule_.split,
+              offset = lane_ * neighbours_of(kAccess);
     const float float_stride = float(stride);
     float number = float(part_ * span + offset);
-#pragma unroll 1
-    for (int64_t first = part_ * span; first < call.classes; first += stride, number += float_stride) {
-      body(At(first + offset, number, call.classes, schedule_.lanes(), live_));
+    UQ_ROLLED
+    for (uint32_t first = part_ * span; first < uint32_t(call.classes);
+         first += stride, number += float_stride) {
+      body(At(first + offset, number, uint32_t(call.classes), schedule_.lanes(), live_));
       (sums.fold(), ...);
     }
   }
@@ -230,7 +235,7 @@ class GpuRow {
   UQ_FN void reduce(float (&values)[n], Combine combine) {
     static_assert(n <= kMostSums);
     float* const scratch = reinterpret_cast<float*>(shared_memory() + schedule_.scratch_offset);
-#pragma unroll 1
+    UQ_ROLLED
     for (bool exchanged = schedule_.split == 1;; exchanged = true) {
       reduce_in_block(values, schedule_.lane_mask(), scratch, combine);
       if (exchanged) return;
@@ -251,7 +256,7 @@ class GpuRow {
       values[i] = Combine::kIdentity;
     }
     cooperative_groups::this_grid().sync();
-#pragma unroll 1
+    UQ_ROLLED
     for (int part = lane_; part < split; part += schedule_.lanes()) {
       UQ_UNROLL
       for (int i = 0; i < n; ++i) values[i] = combine(values[i], __ldcg(mailboxes + i * split + part));

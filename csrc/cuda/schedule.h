@@ -41,7 +41,7 @@ inline Access widest_access(const Call& call) {
     all_float32 &= view.dtype == Dtype::kFloat32;
   }
   const Access access = all_float32 ? Access::kFloat4 : Access::kPacked8;
-  return call.classes % width_of(access) == 0 ? access : Access::kStrided4;
+  return call.classes % neighbours_of(access) == 0 ? access : Access::kStrided4;
 }
 
 inline bool addresses_are_aligned(const Call& call) {
@@ -145,7 +145,7 @@ class Scheduler {
 
   void lay_threads_along_rows() {
     // Enough lanes that a row's accesses fill whole 32-byte sectors.
-    const int sector = schedule_.access == Access::kStrided4 ? 32 / size_of(call_.operands[0].dtype) : 2;
+    const int sector = 32 / std::min(16, neighbours_of(schedule_.access) * size_of(call_.operands[0].dtype));
     const int64_t lanes = std::max(std::min<int64_t>(sector, packs_), ceil_div(packs_, kStepsPerLane));
     const int lane_bits = std::max(ceil_log2(lanes), lane_bits_to_fill_chip());
     int threads = lane_bits > ceil_log2(kUsualThreads) ? kMostThreads : kUsualThreads;

@@ -33,13 +33,15 @@ UQ_FN T taint(T x) {
   return x * 0.0f;
 }
 
-// For |x| up to a few hundred, like exp.
+// For x from -infinity to a few hundred.
 template <class T>
 UQ_FN T exp2(T x) {
+  x = max(kUnderflow, x);
   const T n = round(x), f = x - n;
   return ldexp(exp2_tail(f) * f + 1.0f, n);
 }
 
+// For |x| up to a few hundred.
 template <class T>
 UQ_FN T exp(T x) {
   const T n = round(x * kLog2e);
@@ -66,7 +68,7 @@ UQ_FN T log(T x) {
   return parts.linear + parts.rest + taint(x);
 }
 
-// For where only the absolute error matters.
+// For where only the absolute error matters, and x > 0.
 template <class T>
 UQ_FN T coarse_log(T x) {
   return log(x);

@@ -6,10 +6,12 @@
 #define UQ_FN __device__ __forceinline__
 #define UQ_HOST_FN __host__ UQ_FN
 #define UQ_UNROLL _Pragma("unroll")
+#define UQ_ROLLED _Pragma("unroll 1")
 #else
 #define UQ_FN inline __attribute__((always_inline))
 #define UQ_HOST_FN UQ_FN
 #define UQ_UNROLL _Pragma("GCC unroll 16")
+#define UQ_ROLLED
 #endif
 
 namespace uq {

@@ -197,10 +197,11 @@ struct GaussianNll : GaussianOp {
     const auto by_loss = row.open(kLoss), means = row.open(gradient(kMean)),
                log_vars = row.open(gradient(kLogVar));
     const bool reduced = options.reduction != Reduction::kNone;
-    const Pack by_total = reduced ? row.get(kLoss, 0) * (row.mean_factor() * points.shrink) : 0.0f;
+    const auto by_total = reduced ? row.get(kLoss, 0) * (row.mean_factor() * points.shrink) : 0.0f;
     row.sweep_members([&](const auto& at, int64_t k) {
       const auto point = points.load(at, k);
-      const Pack upstream = (reduced ? by_total : at.load(by_loss, k)) * weight(point.log_var, options.beta);
+      const Pack upstream =
+          (reduced ? Pack(by_total) : at.load(by_loss, k)) * weight(point.log_var, options.beta);
       const Pack by_mean = upstream * point.z * point.inverse_deviation;
       const Pack by_log_var = 0.5f * upstream * (1.0f - point.z) * (1.0f + point.z);
       if (row.has(gradient(kMean))) at.store(means, k, point.or_zero(by_mean));

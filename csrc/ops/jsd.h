@@ -26,11 +26,10 @@ struct Entropy : SoftmaxOp {
     const Softmax<Row> softmax(row, kTemperature, true);
     const auto logits = row.open(kLogits), gradients = row.open(gradient(kLogits));
     const auto d = restore<Distribution>(row, 0);
-    const auto upstream = row.get(kEntropy, 0);
+    const auto upstream = row.get(kEntropy, 0) * kLn2;
     row.sweep([&](const auto& at) {
-      const auto x = at.load(logits, 0);
-      const auto pull = upstream * softmax.probability(x, d) * softmax.centred_surprise(x, d);
-      at.store(gradients, 0, softmax.by_input(x, pull));
+      const auto x = at.load(logits, 0), mass = softmax.mass(x, d.peak);
+      at.store(gradients, 0, softmax.by_input(x, mass, d, upstream, softmax.centred_surprise(x, d)));
     });
   }
 };
@@ -53,14 +52,14 @@ struct Ensemble {
   UQ_FN static int divergence_slot(int k) { return k * kSlots + kSlots - 1; }
 
   template <class At>
-  UQ_FN auto probability(const At& at, int k) const {
-    return [this, &at, k] { return softmax.probability(at.load(members.stream(k), k), distribution(k)); };
+  UQ_FN auto mass(const At& at, int k) const {
+    return [this, &at, k] { return softmax.mass(at.load(members.stream(k), k), distribution(k).peak); };
   }
 
   template <class At>
   UQ_FN Pack mean_probability(const At& at) const {
     return sum_members<Pack>(members.count(), [&](int k) {
-      return row.slot(weight_slot(k)) * row.remember(k, probability(at, k));
+      return row.remember(k, mass(at, k)) * (row.slot(weight_slot(k)) * distribution(k).inverse_sum);
     });
   }
 
@@ -86,7 +85,8 @@ struct Ensemble {
     row.sweep([&](const auto& at) {
       const Pack mean = mean_probability(at), inverse_mean = reciprocal(max(kTiny, mean));
       for (int k = 0; k < members.count(); ++k) {
-        divergence.add(at, k, mean * phi(row.recall(k, probability(at, k)) * inverse_mean));
+        const Pack p = row.recall(k, mass(at, k)) * distribution(k).inverse_sum;
+        divergence.add(at, k, mean * phi(p * inverse_mean));
       }
       visit(at, mean);
     });
@@ -99,16 +99,17 @@ struct Ensemble {
     return max(0.0f, total.value());
   }
 
-  // `other_slope(at, k, x)` is any further centred slope by the member's probabilities.
-  template <class Slope>
-  UQ_FN void backward(Scalar by_divergence, Slope other_slope) {
+  // `add_slopes(at, k, x, slope)` adds any further centred slopes by the member's probabilities.
+  template <class AddSlopes>
+  UQ_FN void backward(Scalar by_divergence, AddSlopes add_slopes) {
     row.sweep([&](const auto& at) {
       const Pack inverse_mean = reciprocal(max(kTiny, mean_probability(at)));
       for (int k = 0; k < members.count(); ++k) {
-        const Pack x = at.load(members.stream(k), k), p = row.recall(k, probability(at, k));
-        const Pack slope = by_divergence * (log(p * inverse_mean) - row.slot(divergence_slot(k)));
-        const Pack pull = row.slot(weight_slot(k)) * p * (slope + other_slope(at, k, x));
-        members.store_gradient(at, k, softmax.by_input(x, pull));
+        const auto d = distribution(k);
+        const Pack x = at.load(members.stream(k), k), own_mass = row.recall(k, mass(at, k));
+        const Pack log_ratio = coarse_log(own_mass * d.inverse_sum * inverse_mean + kTiny);
+        const Pack slope = add_slopes(at, k, x, by_divergence * (log_ratio - row.slot(divergence_slot(k))));
+        members.store_gradient(at, k, softmax.by_input(x, own_mass, d, row.slot(weight_slot(k)), slope));
       }
     });
   }
@@ -163,13 +164,17 @@ struct UncertaintyDecomposition : SoftmaxOp {
       baseline.clear();
       row.sweep([&](const auto& at) {
         const auto upstream = at.load(by_probs, 0);
-        for (int k = 0; k < row.call.members; ++k)
-          baseline.add(at, k, upstream * ensemble.probability(at, k)());
+        for (int k = 0; k < row.call.members; ++k) {
+          baseline.add(at, k, upstream * ensemble.mass(at, k)() * ensemble.distribution(k).inverse_sum);
+        }
       });
       baseline.finish();
     }
-    ensemble.backward(by_total + row.get(kEpistemic, 0), [&](const auto& at, int k, auto x) {
-      const auto slope = by_aleatoric * ensemble.softmax.centred_surprise(x, ensemble.distribution(k));
+    ensemble.backward(by_total + row.get(kEpistemic, 0), [&](const auto& at, int k, auto x, auto slope) {
+      if (row.has(kTotal) || row.has(kAleatoric)) {
+        slope =
+            slope + (by_aleatoric * kLn2) * ensemble.softmax.centred_surprise(x, ensemble.distribution(k));
+      }
       return row.has(kProbs) ? slope + (at.load(by_probs, 0) - baseline[k]) : slope;
     });
   }
@@ -215,7 +220,8 @@ struct JsDivergence : SoftmaxOp {
   template <class Row>
   UQ_FN static void backward(Row& row) {
     auto ensemble = ensemble_of(row);
-    ensemble.backward(ensemble.members.counted.upstream(row), [](const auto&, int, auto) { return -0.0f; });
+    ensemble.backward(ensemble.members.counted.upstream(row),
+                      [](const auto&, int, auto, auto slope) { return slope; });
   }
 };
 

@@ -157,7 +157,7 @@ struct FisherProxy : Op {
       Sum<Row> own, others, squares;
       row.sweep(
           [&](const auto& at) {
-            const auto mass = exp2(softmax_exponent(at.load(logits, k), peak, kLog2e));
+            const auto mass = exp2((at.load(logits, k) - peak) * kLog2e);
             const auto is_target = at.index() == counted.label;
             const auto theirs = select(is_target, 0.0f, mass);
             own.add(at, select(is_target, mass, 0.0f));

@@ -75,18 +75,19 @@ struct Argmax {
   }
 };
 
-// Σ_k term(k), in blocks so that no accumulator takes more than 64 terms.
+// Σ_k term(k), in blocks so that no accumulator takes more than 32 terms.
 template <class T, class Term>
 UQ_FN T sum_members(int members, Term term) {
-  T total = 0.0f, block = 0.0f;
-  for (int k = 0; k < members; ++k) {
-    block = block + term(k);
-    if (k % 16 == 15) {
-      total = total + block;
-      block = 0.0f;
-    }
+  T total = 0.0f;
+  UQ_ROLLED
+  for (int first = 0; first < members; first += 32) {
+    const int end = members < first + 32 ? members : first + 32;
+    T block = 0.0f;
+    UQ_ROLLED
+    for (int k = first; k < end; ++k) block = block + term(k);
+    total = total + block;
   }
-  return total + block;
+  return total;
 }
 
 // The saved numbers are structs of Scalars, stored field by field from a first slot on.
@@ -120,6 +121,7 @@ struct Weights {
 
   UQ_FN Weights(const Row& row, int operand) : row(row), operand(operand) {
     Compensated<typename Row::Scalar> sum;
+    UQ_ROLLED
     for (int k = 0; k < row.call.members; ++k) {
       const auto weight = row.get(operand, 1, k);
       sum.add(nan_unless(weight >= 0.0f, weight));

@@ -12,19 +12,14 @@ UQ_FN auto largest_of(Row& row, const typename Row::Stream& stream, int k) {
   return largest.finish(row);
 }
 
-// In bits. Subtracting before scaling keeps a common offset out of the rounding.
-template <class Pack, class Scalar, class Factor>
-UQ_FN Pack softmax_exponent(Pack logit, Scalar peak, Factor factor) {
-  return max(kUnderflow, (logit - peak) * factor);
-}
-
 // The peak and the sum are kept apart: one log-sum-exp would round away the digits of both.
 template <class T>
 struct Distribution {
   T peak, inverse_sum, mean_exponent;
 };
 
-// Each class has a mass 2^exponent, which is 1 at the peak.
+// Each class has a mass 2^exponent, which is 1 at the peak. Subtracting the peak before scaling keeps a
+// common offset out of the rounding.
 template <class Row>
 struct Softmax {
   using Scalar = typename Row::Scalar;
@@ -39,25 +34,22 @@ struct Softmax {
   }
 
   UQ_FN Pack exponent(Pack x, Scalar peak) const {
-    return from_logits ? softmax_exponent(x, peak, factor) : log(mass(x, peak)) * kLog2e;
+    return from_logits ? max(kUnderflow, (x - peak) * factor) : log(mass(x, peak)) * kLog2e;
   }
   UQ_FN Pack mass(Pack x, Scalar peak) const {
-    if (from_logits) return exp2(softmax_exponent(x, peak, factor));
+    if (from_logits) return exp2((x - peak) * factor);
     return nan_unless(x >= 0.0f, x) * reciprocal(peak);
   }
-  UQ_FN Pack probability(Pack x, const Distribution<Scalar>& d) const {
-    return mass(x, d.peak) * d.inverse_sum;
-  }
 
-  // -ln p - H: the entropy's slope by a probability, less its mean.
+  // -ln p - H in bits: the entropy's slope by a probability, less its mean.
   UQ_FN Pack centred_surprise(Pack x, const Distribution<Scalar>& d) const {
-    return (d.mean_exponent - exponent(x, d.peak)) * kLn2;
+    return d.mean_exponent - exponent(x, d.peak);
   }
 
-  // From p ∂L/∂p, centred, to the gradient of the stored number.
-  UQ_FN Pack by_input(Pack x, Pack pull) const {
-    if (from_logits) return pull * inverse_temperature;
-    return pull * select(x < kTiny, 0.0f, reciprocal(x));
+  // The gradient of the stored number, for a centred slope by p of `weight` times `slope`.
+  UQ_FN Pack by_input(Pack x, Pack mass, const Distribution<Scalar>& d, Scalar weight, Pack slope) const {
+    const Pack by_logit = mass * (weight * d.inverse_sum * inverse_temperature) * slope;
+    return from_logits ? by_logit : by_logit * select(x < kTiny, 0.0f, reciprocal(x));
   }
 
   // Fills in `d` and returns its entropy.

@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import importlib.util
 import os
+import sys
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -49,7 +50,7 @@ def library():
 
 
 def setting(name):
-    """`shim_multiprocessors` or `shim_launches`, as a ctypes int."""
+    """One of the `shim_` variables of runtime.cpp, as a ctypes int."""
     return ctypes.c_int.in_dll(library()[1], name)
 
 
@@ -93,4 +94,8 @@ def schedule_of(call):
 
 
 if __name__ == "__main__":
-    build("emulator")
+    # Builds the emulator; any arguments are a module to run with it installed, and that module's own.
+    library()
+    if len(sys.argv) > 1:
+        with installed():
+            importlib.import_module(sys.argv[1]).main(sys.argv[2:])

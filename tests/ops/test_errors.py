@@ -79,6 +79,11 @@ BAD = [
     (lambda: uq.js_divergence(Z, Z[:, :4]), ValueError, r"q_logits must have shape \[4, 5\]"),
     (lambda: uq.js_divergence(Z, Z, mask=Y), TypeError, "mask must be a bool tensor"),
     (lambda: uq.gaussian_nll(Z[:, :1], Z[:, :1], Z[:, 0]), ValueError, r"target .* \[4, 1\], got \[4\]"),
+    (
+        lambda: uq.fisher8_loss(*Z[0, 0].expand(3, 2**32)),
+        ValueError,
+        "mean must have at most 4000000000 points",
+    ),
     (lambda: uq.fisher8_loss(Z, Z, Z, output_dim=2), ValueError, "output_dim=2 is not an axis of mean"),
     (lambda: uq.fisher_precondition(Z, Z, Z, normalize=True), ValueError, "normalize must be one of"),
     (lambda: uq.use_backend("gpu"), ValueError, "name must be one of 'auto', 'reference', 'cpu'"),

@@ -80,6 +80,8 @@ if torch.cuda.is_available():
     BACKENDS.append(Backend("cuda-gpu", "cuda", device="cuda"))
 BACKENDS += _triton()
 
+BY_ID = {backend.id: backend for backend in BACKENDS}
+
 if wanted := os.environ.get("UQKERNELS_TEST_BACKENDS"):
     BACKENDS = [backend for backend in BACKENDS if backend.id.startswith(tuple(wanted.split(",")))]
 

@@ -84,6 +84,6 @@ def empty_outputs(kernel: Kernel, geometry: Geometry, first: Tensor, options: Op
         else:
             model = first if geometry.member_axis is None else first.select(geometry.member_axis, 0)
             outputs.append(torch.empty_like(model, dtype=dtype))
-    # Slot by slot, each over the rows in logical order; a reduction appends the mean's divisor.
+    # Each backend arranges its slots as it likes; a reduction appends the factor of the mean.
     slots = kernel.row_slots + kernel.member_slots * geometry.members
     return [*outputs, first.new_empty((slots * geometry.rows + int(reduced),), dtype=torch.float32)]

@@ -33,6 +33,8 @@ def load_extension(name: str, needs: str) -> ModuleType:
             ) from None
         raise Unavailable(f"{qualified} was not built: the install found no {needs}") from None
     except ImportError as error:
+        if "UQKERNELS_" in str(error):  # a bad setting is the user's to fix, not a reason to fall back
+            raise ValueError(str(error)) from None
         raise Unavailable(f"{qualified} does not load: {error}") from None
 
 

@@ -13,6 +13,7 @@ from ..backends.kernels import Axes, Kernel, Kind, Operand, Options, Value
 MAX_CLASSES = 2**24  # the kernels compare class indices as float32
 MAX_MEMBERS = 1024  # the GPU keeps a sum for each member in shared memory
 MAX_ROWS = 2**31 - 1  # the GPU splits row numbers with 32-bit divisions
+MAX_POINTS = 4_000_000_000  # and counts the points of a Gaussian op in 32 bits
 MAX_CLIP = 60.0  # MAX_CLASSES concentrations of exp(60) still sum to a float32
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -103,6 +104,8 @@ def _check_type(operand: Operand, value: Tensor) -> None:
 def _check_axes(kernel: Kernel, first: Tensor, options: Options) -> None:
     name, named = kernel.inputs[0].name, kernel.named_options(options)
     if kernel.pointwise:
+        if first.numel() > MAX_POINTS:
+            raise ValueError(f"{name} must have at most {MAX_POINTS} points, got {first.numel()}")
         if options[0] is not None:
             check_axis("output_dim", options[0], name, first)
         return

@@ -22,7 +22,8 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 // The tests read and set these through ctypes.
 extern "C" {
-__attribute__((visibility("default"))) int shim_multiprocessors = 4, shim_launches = 0;
+__attribute__((visibility("default"))) int shim_multiprocessors = 4, shim_launches = 0, shim_device = 0,
+                                           shim_stream = 0;
 }
 
 namespace shim {
@@ -228,6 +229,11 @@ char* shared_memory() { return reinterpret_cast<char*>(running_block->shared.get
 
 }  // namespace shim
 
+cudaError_t cudaSetDevice(int device) {
+  shim_device = device;
+  return cudaSuccess;
+}
+
 const char* cudaGetErrorString(cudaError_t) { return shim::last_error.c_str(); }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
@@ -242,11 +248,13 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const voi
 }
 
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t shared,
-                             cudaStream_t) {
+                             cudaStream_t stream) {
+  shim_stream = int(reinterpret_cast<intptr_t>(stream));
   return shim::launch(function, grid, block, arguments, shared, false);
 }
 
 cudaError_t cudaLaunchCooperativeKernel(const void* function, dim3 grid, dim3 block, void** arguments,
-                                        size_t shared, cudaStream_t) {
+                                        size_t shared, cudaStream_t stream) {
+  shim_stream = int(reinterpret_cast<intptr_t>(stream));
   return shim::launch(function, grid, block, arguments, shared, true);
 }

@@ -1,0 +1,54 @@
+# Every target but gpu-check sets up .venv itself; it needs only Python, make and a C++ compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+CXX_FILES = $(shell find csrc tests/cuda/shim -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: demo doctor test lint format bench roofline gpu-check build build-cpu clean
+
+demo: build-cpu
+	$(BIN)/python -m uqkernels demo
+
+doctor: build
+	$(BIN)/python -m uqkernels doctor
+
+# One thread for each worker, since the workers already fill the cores.
+test: build .venv/has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
+
+lint: .venv/has-test .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/has-lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: build-cpu .venv/has-bench
+	$(BIN)/python -m bench.run --out bench/results/cpu.json
+	$(BIN)/python -m bench.report bench/results/cpu.json --page docs/benchmarks.md
+
+roofline: .venv/has-demo
+	$(BIN)/python -m bench.roofline --out bench/results/roofline.json --page docs/gpu.md
+
+# Installs nothing: it uses the torch, pytest and hypothesis of $(PYTHON).
+gpu-check:
+	$(PYTHON) -m tools.gpu_check $(ARGS)
+
+build-cpu: .venv/has-demo
+	UQKERNELS_CUDA=0 $(BIN)/python setup.py -q build_ext --inplace
+
+build: .venv/has-demo
+	$(BIN)/python setup.py -q build_ext --inplace
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Installs one extra. The install itself compiles nothing; the build targets do, incrementally.
+.venv/has-%: pyproject.toml | $(BIN)/python
+	CXX= UQKERNELS_STRICT_BUILD=0 $(BIN)/python -m pip install -q -e ".[build,$*]"
+	touch $@
+
+clean:
+	rm -rf build uqkernels/*.so

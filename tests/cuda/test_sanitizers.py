@@ -1,0 +1,114 @@
+"""The real kernels pass under AddressSanitizer and UBSan, and the same kernels with a planted fault fail."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.cuda import emulator
+from tools import native_build
+
+# Each is a file, a piece of its source, that piece with a fault that an environment variable switches on,
+# and what the failure must say.
+FAULTS = {
+    "a read past the row": (
+        "cuda/memory.h",
+        "klass[run] = inside[run] ?",
+        "klass[run] = inside[run] || PLANTED ?",
+        "heap-buffer-overflow",
+    ),
+    "a missing barrier": (
+        "cuda/reduce.h",
+        "__syncthreads();  // the previous",
+        "if (!PLANTED) __syncthreads();  // the previous",
+        "not close",
+    ),
+    "a missing grid barrier": (
+        "cuda/row.h",
+        "cooperative_groups::this_grid().sync();",
+        "if (!PLANTED) cooperative_groups::this_grid().sync();",
+        "not close",
+    ),
+    "a shuffle with lanes absent": (
+        "cuda/row.h",
+        "reduce(largest, Max{});",
+        "if (!PLANTED || lane_ != 1) reduce(largest, Max{});",
+        "lanes are absent from a shuffle",
+    ),
+    "an unwritten output": (
+        "cuda/memory.h",
+        "if (live && inside[i / kRun])",
+        "if (live && inside[i / kRun] && !(PLANTED && i == 4))",
+        "the gradient of entropy is wrong",
+    ),
+    "a misaligned wide load": (
+        "cuda/schedule.h",
+        "bool all_float32 = true;",
+        "bool all_float32 = true; if (PLANTED) return Access::kFloat4;",
+        "misaligned address",
+    ),
+    "too much shared memory": (
+        "cuda/module.cpp",
+        "schedules_[aligned] = schedule;",
+        "schedules_[aligned] = schedule; if (PLANTED) schedules_[aligned].shared_bytes += 48 << 10;",
+        "too much shared memory",
+    ),
+}
+
+
+def _exercise(library, *names, **environment):
+    compiler = native_build.find_compiler()
+    runtimes = [
+        subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment |= {
+        "UQKERNELS_TEST_EMULATOR": str(library),
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # Python never frees its modules
+    }
+    command = [sys.executable, "-m", "tests.cuda.exercise", "cuda-emulated", *names]
+    return subprocess.run(
+        command, env=os.environ | environment, cwd=native_build.ROOT, capture_output=True, text=True
+    )
+
+
+@pytest.fixture(scope="module")
+def faulty_library():
+    """One build holds all the faults, and only the entropy op."""
+    folder = native_build.ROOT / "build" / "faulty-sources"
+    sources = {str(p.relative_to(native_build.CSRC)): p.read_text() for p in native_build.CSRC.rglob("*.*")}
+    sources["ops/all.h"] = re.sub(r"AllOps =[^;]*;", "AllOps = OpList<Entropy>;", sources["ops/all.h"])
+    for number, (path, right, wrong, _) in enumerate(FAULTS.values()):
+        assert sources[path].count(right) == 1, f"{path} no longer has {right!r}"
+        sources[path] = sources[path].replace(right, wrong.replace("PLANTED", f"(planted() == {number})"))
+    sources["math/portability.h"] += (
+        '#include <stdlib.h>\ninline int planted() { static int n = atoi(getenv("FAULT")); return n; }\n'
+    )
+    with emulator.exclusive(folder):
+        for name, text in sources.items():
+            path = folder / name
+            if not path.exists() or path.read_text() != text:
+                path.parent.mkdir(exist_ok=True)
+                path.write_text(text)
+    return emulator.build("faulty", emulator.SANITIZERS, folder)
+
+
+def test_the_kernels_are_clean():
+    run = _exercise(emulator.build("sanitized", emulator.SANITIZERS))
+    assert run.returncode == 0, run.stderr[-4000:]
+    assert "passes agree with the reference" in run.stdout
+
+
+def test_the_faulty_build_passes_with_its_faults_off(faulty_library):
+    run = _exercise(faulty_library, "entropy", FAULT="-1")
+    assert run.returncode == 0, run.stderr[-4000:]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(faulty_library, fault):
+    run = _exercise(faulty_library, "entropy", FAULT=str(list(FAULTS).index(fault)))
+    assert run.returncode != 0
+    assert FAULTS[fault][3] in run.stderr, run.stderr[-4000:]

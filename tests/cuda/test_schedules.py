@@ -1,0 +1,101 @@
+"""The launch code, run on the emulator: which schedule a shape gets, and how many launches it takes."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+import uqkernels as uq
+from tests.cuda import emulator
+from tests.cuda.exercise import exercise
+from tests.support.backends import EMULATED_CUDA, activated
+from tests.support.calls import CALLS, every_call, logits, total_of
+from uqkernels.backends import native
+
+
+def test_every_op_reaches_every_schedule():
+    launched = exercise(EMULATED_CUDA)
+    schedules = [(call.kernel.name, bool(call.gradients), emulator.schedule_of(call)) for call in launched]
+    kinds = {
+        "staged": lambda s: s["staged"] and s["lanes"] == 1,
+        "a few lanes": lambda s: 1 < s["lanes"] < 32,
+        "a warp": lambda s: s["lanes"] == 32,
+        "a block": lambda s: s["lanes"] == s["threads"] and s["split"] == 1,
+        "split": lambda s: s["split"] > 1,
+        "across": lambda s: s["across"],
+        "shared tallies": lambda s: s["cell"] > 1,
+    }
+    for backward in (False, True):
+        reached = [s for name, back, s in schedules if (name, back) == ("mixture_uncertainty", backward)]
+        assert {kind for kind, matches in kinds.items() if any(map(matches, reached))} == kinds.keys()
+    for name, backward in {(name, backward) for name, backward, _ in schedules}:
+        reached = [s for other, back, s in schedules if (other, back) == (name, backward)]
+        assert {s["access"] for s in reached} == {"float4", "packed8", "strided4"}, name
+        assert any(map(kinds["split"], reached)), name
+
+
+def _planned_for_an_h100(z, call):
+    with activated(EMULATED_CUDA), mock.patch.object(emulator.EmulatedCuda, "prepare") as prepare:
+        prepare.return_value = lambda values: False
+        call(z)
+    multiprocessors = emulator.setting("shim_multiprocessors")
+    usual, multiprocessors.value = multiprocessors.value, 132
+    try:
+        return emulator.schedule_of(prepare.call_args.args[0])
+    finally:
+        multiprocessors.value = usual
+
+
+def test_four_very_wide_rows_fill_the_chip():
+    assert _planned_for_an_h100(torch.empty(4, 262_144), uq.entropy)["blocks"] >= 132
+
+
+def test_one_fisher_norm_fills_the_chip():
+    assert _planned_for_an_h100(torch.empty(4_000_000), lambda x: uq.fisher8_loss(x, x, x))["blocks"] >= 132
+
+
+def test_blocks_loop_over_more_groups_than_the_grid_has():
+    z = logits(20_000, 3, 3)
+    with activated(EMULATED_CUDA) as launched:
+        loss = CALLS["mixture_loss"](z)
+    schedule = emulator.schedule_of(launched[0])
+    assert schedule["groups"] > schedule["blocks"]
+    torch.testing.assert_close(loss, CALLS["mixture_loss"](z.double()).float())
+
+
+def _launches(step):
+    before = emulator.setting("shim_launches").value
+    result = step()
+    return result, emulator.setting("shim_launches").value - before
+
+
+@every_call
+@pytest.mark.parametrize("shape", [(600, 3, 10), (1, 3, 20_000)])
+def test_at_most_two_launches_a_pass(call, shape):
+    z = logits(*shape).requires_grad_()
+    with activated(EMULATED_CUDA):
+        result, forward = _launches(lambda: call(z))
+        total = total_of(result)
+        assert forward in (1, 2)
+        assert not total.requires_grad or _launches(total.backward)[1] == 1
+
+
+@pytest.mark.parametrize("op", [uq.fisher8_loss, uq.fisher_precondition])
+def test_a_small_fisher_batch_takes_one_launch(op):
+    with activated(EMULATED_CUDA):
+        assert _launches(lambda: op(*logits(3, 256, 2), output_dim=1))[1] == 1
+
+
+def test_a_launch_gets_the_tensors_device_and_the_current_stream():
+    z = logits(4, 5)
+    with (
+        activated(EMULATED_CUDA),
+        mock.patch.object(emulator.EmulatedCuda, "_entered", native.CudaBackend._entered),
+        mock.patch("torch.cuda.device", return_value=nullcontext()) as enter,
+        mock.patch("torch.cuda.current_device", return_value=1),
+        mock.patch("torch.cuda.current_stream", return_value=mock.Mock(cuda_stream=1234)),
+    ):
+        uq.entropy(z)
+    enter.assert_called_with(z.device)
+    assert (emulator.setting("shim_device").value, emulator.setting("shim_stream").value) == (1, 1234)

@@ -1,0 +1,103 @@
+"""The build, and what it leaves for the linker and the importer."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tools import fit_polynomials, native_build
+
+
+def _python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, cwd=native_build.ROOT, env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def _symbols(*arguments):
+    lines = subprocess.check_output(["nm", "-C", *arguments], text=True).splitlines()
+    return [(line[17], line[19:]) for line in lines]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads GNU nm's output")
+def test_an_instruction_set_exports_only_its_entry_point():
+    """The linker may give any other shared symbol's AVX-512 copy to a processor without AVX-512."""
+    for unit in native_build.cpu_kernel_units(native_build.find_compiler()):
+        exported = _symbols("-g", "--defined-only", native_build.ROOT / "build" / "cpu" / f"{unit.name}.o")
+        code = [name for kind, name in exported if kind in "TWi"]
+        assert code == [f"uq::launch_{unit.name}(int, uq::Call const&, int)"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads GNU nm's output")
+@pytest.mark.parametrize("name", ["_cpu", "_cuda"])
+def test_an_extension_needs_neither_torch_nor_a_driver(name):
+    spec = importlib.util.find_spec(f"uqkernels.{name}")
+    if spec is None and name == "_cuda":
+        pytest.skip("built without nvcc")
+    needed = [symbol for _, symbol in _symbols("-D", "--undefined-only", spec.origin)]
+    assert needed
+    assert not [
+        symbol for symbol in needed if symbol.startswith(("at::", "c10::", "torch::", "cuda", "cuInit"))
+    ]
+    assert importlib.import_module(spec.name).Kernel
+
+
+def test_the_generated_polynomials_are_current():
+    for path, text in fit_polynomials.sources().items():
+        assert path.read_text() == text
+
+
+def test_importing_adds_no_heavy_module():
+    code = "import sys, torch; old = set(sys.modules); import uqkernels; print(*set(sys.modules) - old)"
+    added = _python("-c", code).stdout.split()
+    assert "uqkernels" in added
+    assert not [name for name in added if name.startswith(("triton", "sklearn", "torch._dynamo", "sympy"))]
+
+
+def test_without_the_extension_the_reference_serves_and_says_so_once():
+    code = (
+        "import sys; sys.modules['uqkernels._cpu'] = None; import torch, uqkernels as uq\n"
+        "print(uq.entropy(torch.zeros(2)).item(), uq.entropy(torch.zeros(1)).item(), uq.active_backend())"
+    )
+    run = _python("-W", "always", "-c", code)
+    *entropies, backend = run.stdout.split()
+    assert ([float(x) for x in entropies], backend) == (pytest.approx([0.693147, 0], abs=1e-6), "reference")
+    assert run.stderr.count("uqkernels uses its slow reference on cpu") == 1
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "expected"),
+    [
+        ("UQKERNELS_BACKEND", "reference", "reference"),
+        ("UQKERNELS_BACKEND", "fast", "UQKERNELS_BACKEND must be one of"),
+        ("UQKERNELS_CPU_ISA", "mmx", "UQKERNELS_CPU_ISA must be one of"),
+    ],
+)
+def test_environment_variables(variable, value, expected):
+    run = _python("-c", "import uqkernels; print(uqkernels.active_backend())", **{variable: value})
+    assert expected in run.stdout + run.stderr
+
+
+def test_a_missing_compiler_fails_only_a_strict_build():
+    assert _python("setup.py", "--name", CXX="no-such-compiler", UQKERNELS_STRICT_BUILD="0").returncode == 0
+    strict = _python("setup.py", "--name", CXX="no-such-compiler", UQKERNELS_STRICT_BUILD="1")
+    assert strict.returncode != 0
+    assert "no C++ compiler" in strict.stderr
+
+
+@pytest.mark.skipif(native_build.find_nvcc() is None, reason="needs nvcc")
+def test_cuda_architectures():
+    def flags(wanted):
+        return native_build.architecture_flags(native_build.find_nvcc(), wanted)
+
+    assert flags(None)[0].startswith("-gencode=arch=compute_80,code=[sm_80,sm_90,")
+    assert flags(None)[0].endswith(",compute_80]")
+    assert flags("7.5;8.6 9.0+PTX") == [
+        "-gencode=arch=compute_75,code=[sm_75]",
+        "-gencode=arch=compute_80,code=[sm_86,sm_90,compute_80]",
+    ]
+    with pytest.raises(ValueError, match="TORCH_CUDA_ARCH_LIST has 'Pascal'"):
+        flags("Pascal")

@@ -1,0 +1,51 @@
+"""The demo, the doctor, and the benchmark's memory meter."""
+
+import re
+
+import torch
+
+from bench import measure
+from uqkernels import __main__ as cli
+from uqkernels.backends import native, selection
+
+
+def test_the_demo_trains_on_the_simd_kernels(capsys):
+    assert cli.main(["demo"]) == 0
+    text = capsys.readouterr().out
+    assert re.match(r"Backend: cpu \((avx512|avx2|baseline)", text)
+    results = re.findall(r"accuracy on digits 0-6: ([\d.]+)%; AUROC of .* 7-9: ([\d.]+)%", text)
+    assert len(results) == 3
+    assert all(float(accuracy) > 95 and float(auroc) > 85 for accuracy, auroc in results)
+    assert re.search(r"is 153\.00 in float64\n.* gives (?!153\.0).* and uqkernels 153\.00", text)
+
+
+def test_the_doctor_checks_what_works_and_explains_what_does_not(capsys, monkeypatch):
+    monkeypatch.delitem(selection.FUSED, "triton")  # interpreted, it takes a minute
+    assert cli.main(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"cpu +usable .* 13 ops are within", text)
+    assert torch.cuda.is_available() or re.search(
+        r"cuda +(not installed: .*nvcc|installed .* NVIDIA GPU)", text
+    )
+
+
+def test_the_doctor_fails_a_wrong_backend(capsys, monkeypatch):
+    prepare = native.CpuBackend.prepare
+
+    def slightly_wrong(self, call):
+        launch = prepare(self, call)
+        return lambda values: launch([1.01 * x if type(x) is float else x for x in values])
+
+    monkeypatch.setattr(native.CpuBackend, "prepare", slightly_wrong)
+    monkeypatch.setattr("uqkernels.ops.plans._plans", {})
+    monkeypatch.delitem(selection.FUSED, "triton")
+    assert cli.main(["doctor"]) == 1
+    assert re.search(r"cpu +WRONG", capsys.readouterr().out)
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def step():
+        torch.empty(3000, dtype=torch.uint8)
+        return torch.empty(2000, dtype=torch.uint8), torch.empty(2000, dtype=torch.uint8)
+
+    assert measure.peak_bytes(step, "cpu") == 4000

@@ -1,0 +1,33 @@
+"""The fused KL beside the one in torch.distributions: its speed, and a case that float32 gets wrong."""
+
+import timeit
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.distributions import Dirichlet, kl_divergence
+
+import uqkernels as uq
+
+
+def _stock_kl(alpha: Tensor) -> Tensor:
+    return kl_divergence(Dirichlet(alpha), Dirichlet(alpha.new_ones(alpha.shape[-1])))
+
+
+def speed() -> list[str]:
+    alpha = (torch.randn(4096, 100).exp() + 1).requires_grad_()
+
+    def seconds(kl: Callable[[Tensor], Tensor]) -> float:
+        return min(timeit.repeat(lambda: torch.autograd.grad(kl(alpha).sum(), alpha), number=1, repeat=10))
+
+    stock, fused = seconds(_stock_kl), seconds(uq.dirichlet_kl)
+    times = f"torch.distributions {1e3 * stock:.2f} ms, uqkernels {1e3 * fused:.2f} ms"
+    return [f"4096 x 100, forward and backward: {times} ({stock / fused:.1f}x)"]
+
+
+def accuracy() -> list[str]:
+    alpha = torch.tensor([20.0] + [0.0] * 9).exp() + 1
+    return [
+        f"ten classes, one logit at 20: the KL is {_stock_kl(alpha.double()):.2f} in float64",
+        f"in float32, torch.distributions gives {_stock_kl(alpha):.2f} and uqkernels {uq.dirichlet_kl(alpha):.2f}",
+    ]

@@ -1,0 +1,26 @@
+"""Runs the demo's parts in turn."""
+
+import torch
+
+from uqkernels.backends import selection
+from uqkernels.demo import classifiers, etn, fisher8, gem, guide, kernels
+
+PARTS = {
+    "Evidential classifier": classifiers.evidential,
+    "Mixture of heads": classifiers.mixture,
+    "Ensemble": classifiers.ensemble,
+    "Fisher8 regressor": fisher8.run,
+    "GEM-FI": gem.run,
+    "ETN": etn.run,
+    "GUIDE": guide.run,
+    "Speed of the Dirichlet KL": kernels.speed,
+    "Accuracy of the Dirichlet KL": kernels.accuracy,
+}
+
+
+def main() -> None:
+    backend = selection.resolve(selection.pick.name, torch.device("cpu"))
+    print("Backend:", "reference" if backend is None else f"{backend.name} ({backend.describe()})")
+    for title, part in PARTS.items():
+        print(f"\n{title}", flush=True)
+        print(*(f"  {line}" for line in part()), sep="\n")
