@@ -19,6 +19,7 @@ from uqkernels.methods.etn_adapters import (
 )
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FLAN_T5 = "google/flan-t5-small"
 LETTERS = "ABCD"
 
 Pair = tuple[Tensor, Tensor]
@@ -126,16 +127,12 @@ class Sentiment(Task):
 class Questions(Task):
     """Flan-T5 answers with a letter. ETN is fitted on OpenBookQA's development set."""
 
-    MODEL, DTYPE = "google/flan-t5-base", torch.bfloat16
-
     def frozen(self) -> Frozen:
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(self.MODEL)
+        tokenizer = AutoTokenizer.from_pretrained(FLAN_T5)
         answer_ids = [tokenizer.encode(letter, add_special_tokens=False)[-1] for letter in LETTERS]
-        adapter = LanguageModelAdapter(
-            AutoModelForSeq2SeqLM.from_pretrained(self.MODEL, dtype=self.DTYPE), answer_ids
-        )
+        adapter = LanguageModelAdapter(AutoModelForSeq2SeqLM.from_pretrained(FLAN_T5), answer_ids)
         return adapter, lambda texts: tokenizer(texts, padding=True, return_tensors="pt")
 
     def test_inputs(self) -> list[str]:
@@ -144,13 +141,9 @@ class Questions(Task):
     def outputs(self) -> Outputs:
         names = ("openbookqa/dev", "openbookqa/test", "mmlu/test_5_subjects")
         sets = [load_rows(self.data, name) for name in names]
-        fitting, test, ood = self._run_on_texts(self.MODEL, *([prompt(row) for row in rows] for rows in sets))
+        fitting, test, ood = self._run_on_texts(FLAN_T5, *([prompt(row) for row in rows] for rows in sets))
         fitting_labels, test_labels = (torch.tensor([row["answer"] for row in rows]) for rows in sets[:2])
         return Outputs((fitting, fitting_labels), (test, test_labels), ood)
-
-
-class SmallQuestions(Questions):
-    MODEL, DTYPE = "google/flan-t5-small", torch.float32
 
 
 def prompt(row: dict[str, Any]) -> str:
@@ -158,4 +151,4 @@ def prompt(row: dict[str, Any]) -> str:
     return f"Question: {row['question']}\n{choices}\nAnswer:"
 
 
-TASKS = {"cifar": Cifar, "sst2": Sentiment, "openbookqa": Questions, "openbookqa-small": SmallQuestions}
+TASKS = {"cifar": Cifar, "sst2": Sentiment, "openbookqa": Questions}

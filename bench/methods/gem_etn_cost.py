@@ -51,7 +51,7 @@ STEPS: dict[str, Callable[[], Case]] = {
     "ETN, paper recipe, 64 × 10": partial(etn_case, 64, 10, recipe="paper"),
     "ETN, 64 × 1,000": partial(etn_case, 64, 1000),
     "ETN, vector, 64 × 1,000": partial(etn_case, 64, 1000, transform="vector"),
-    "ETN, 8 × 50,257": partial(etn_case, 8, VOCABULARY),
+    "ETN, 2 × 50,257": partial(etn_case, 2, VOCABULARY),
 }
 
 
@@ -144,6 +144,7 @@ def main() -> None:
         "memory": {"peak_mb": 0, "times_logits": 2},
     }
     parser.add_argument("--studies", nargs="+", choices=columns, default=list(columns))
+    parser.set_defaults(seeds=[0])
     args = parser.parse_args()
 
     cases = {
@@ -153,7 +154,7 @@ def main() -> None:
                 time_inference, task(args.data, args.cache), size, transform
             )
             for name, task in TASKS.items()
-            for transform, size in (("scalar", 32), ("matrix", 32), ("scalar", 1))
+            for transform, size in (("scalar", 16), ("matrix", 16), ("scalar", 1))
         },
         "memory": {
             **{

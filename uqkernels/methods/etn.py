@@ -1,7 +1,7 @@
 """ETN (arXiv 2604.08627): post-hoc evidence for a frozen classifier or language model."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -29,6 +29,7 @@ IGNORE_INDEX = -100
 # Above this many logits the rows go in blocks, which keeps the temporaries well under the logits' size.
 _BLOCKING_THRESHOLD = 1 << 21
 _BLOCKS = 8
+_ALL_ROWS = slice(None)
 
 
 @dataclass(frozen=True)
@@ -143,28 +144,16 @@ class ETN(Method):
     def predict(self, x: Sequence[Tensor]) -> EvidentialUncertainty:
         """Deterministic scores. `prediction` is the frozen model's, and `confidence` is its probability."""
         logits, hidden = self._unpack(x)
-        transforms = self.posterior.nodes(hidden)
-        dtype = torch.promote_types(logits.dtype, transforms.diagonal.dtype)
-        probs = logits.new_zeros(logits.shape, dtype=dtype)
-        names = {field.name for field in fields(EvidentialUncertainty)} - {
-            "prediction",
-            "confidence",
-            "probs",
-        }
-        scores = {name: probs.new_empty(len(logits)) for name in names}
-        for block in self._blocks(logits, transforms):
-            result = mixture_uncertainty(block.logits, return_probs=True, **block.options)
-            assert result.probs is not None
-            if block.classes is None:
-                probs[block.rows] = result.probs
+        merged: dict[str, Tensor] = {}
+        for block in self._blocks(logits, self.posterior.nodes(hidden)):
+            scores = vars(mixture_uncertainty(block.logits, return_probs=True, **block.options))
+            if block.rows is _ALL_ROWS:
+                merged = dict(scores)
             else:
-                probs[block.rows] = probs[block.rows].scatter(1, block.classes, result.probs)
-            for name, values in scores.items():
-                values[block.rows] = getattr(result, name)
-            del block, result  # Before the next block's are built.
-        prediction = logits.argmax(1)
-        confidence = probs.gather(1, prediction[:, None])[:, 0]
-        return EvidentialUncertainty(prediction=prediction, confidence=confidence, probs=probs, **scores)
+                _paste(merged, scores, block, logits.shape)
+        merged["prediction"] = logits.argmax(1)
+        merged["confidence"] = merged["probs"].gather(1, merged["prediction"][:, None])[:, 0]
+        return EvidentialUncertainty(**merged)
 
     def prepare(self, train_loader: Loader, val_loader: Loader | None = None) -> None:
         """With `prior_from_temperature`, fit a temperature T and move the prior's mode to 1/T."""
@@ -205,7 +194,7 @@ class ETN(Method):
     def _blocks(self, logits: Tensor, transforms: Transforms) -> Iterator[_Block]:
         if self.settings.assume_finite or logits.numel() == 0 or logits.amin() > -torch.inf:
             if logits.numel() <= _BLOCKING_THRESHOLD:
-                yield self._block(logits, transforms, slice(None), None)
+                yield self._block(logits, transforms, _ALL_ROWS, None)
                 return
             size = -(-len(logits) // _BLOCKS)
             for start in range(0, len(logits), size):
@@ -251,3 +240,13 @@ class ETN(Method):
             reduction="sum",
             **block.options,
         )
+
+
+def _paste(merged: dict[str, Tensor], scores: dict[str, Tensor], block: _Block, shape: torch.Size) -> None:
+    """Write a block's scores into those of the whole batch; an absent class keeps a probability of 0."""
+    for name, values in scores.items():
+        if name not in merged:
+            merged[name] = values.new_zeros(shape[: values.ndim])
+        if name == "probs" and block.classes is not None:
+            values = values.new_zeros(len(values), shape[1]).scatter(1, block.classes, values)
+        merged[name][block.rows] = values
