@@ -28,7 +28,7 @@ MAX_MATRIX_CLASSES = 256
 IGNORE_INDEX = -100
 # Above this many logits the rows go in blocks, which keeps the temporaries well under the logits' size.
 _BLOCKING_THRESHOLD = 1 << 21
-_BLOCKS = 8
+_BLOCKS = 16
 _ALL_ROWS = slice(None)
 
 
@@ -151,6 +151,7 @@ class ETN(Method):
                 merged = dict(scores)
             else:
                 _paste(merged, scores, block, logits.shape)
+            del block, scores  # So that the next block reuses their memory.
         merged["prediction"] = logits.argmax(1)
         merged["confidence"] = merged["probs"].gather(1, merged["prediction"][:, None])[:, 0]
         return EvidentialUncertainty(**merged)
