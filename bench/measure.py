@@ -1,5 +1,6 @@
 """Timing and peak memory of a step."""
 
+import os
 import platform
 import statistics
 import time
@@ -9,6 +10,8 @@ from pathlib import Path
 import torch
 
 import uqkernels
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
 
 Step = Callable[[], object]
 

@@ -1,4 +1,4 @@
-"""`python -m uqkernels doctor`: which backends work here, why the others do not, and whether they are right."""
+"""`python -m uqkernels doctor`: which backends work here, why others do not, and whether they are right."""
 
 import dataclasses
 import platform

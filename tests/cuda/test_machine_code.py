@@ -45,7 +45,7 @@ def test_every_kernel_is_clean(architecture):
 
 PLANTED = """
 #define KERNEL(name, body) extern "C" __global__ void name(float4* x, float* y, int n) { \\
-  float sum = 0; _Pragma("unroll 1") for (int i = threadIdx.x; i < n; i += 32) { body; } y[threadIdx.x] = sum; }
+  float sum = 0; _Pragma("unroll 1") for (int i = threadIdx.x; i < n; i += 32) { body; } *y = sum; }
 KERNEL(clean, float4 v = x[i]; sum += v.x * v.y + v.z * v.w)
 KERNEL(stack, float4 v = x[i]; volatile float a[64]; a[i & 63] = v.x * v.y + v.z * v.w; sum += a[n & 63])
 KERNEL(wide, float4 v = x[i]; sum += 0.1 * v.x * v.y + v.z * v.w)
@@ -67,7 +67,7 @@ def test_planted_faults_are_found(tmp_path):
 
 
 def test_the_roofline_finds_the_main_loops():
-    """Each sweep that exponentiates costs one special-function instruction an element, and entropy has two."""
+    """Entropy exponentiates once in each pass, which is one special-function instruction an element."""
     (record,) = roofline.model(
         [workload for workload in WORKLOADS if workload.name == "entropy"], ["float32"]
     )

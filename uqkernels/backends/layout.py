@@ -37,7 +37,7 @@ class Call:
     inputs: tuple[View | None, ...]
     outputs: tuple[View | None, ...]  # in a backward pass, their gradients
     gradients: tuple[View | None, ...]  # of the inputs; empty in a forward pass
-    saved: View  # its member stride steps from slot to slot
+    saved: View  # strides of a contiguous [slots, *rows]; the slots lie along its member axis
 
 
 class Placed(NamedTuple):
@@ -93,8 +93,8 @@ def describe(
     if len(classes) == 2:
         # A pointwise kernel has no members, so that axis is free to carry a second run of points.
         members = [classes.pop(1 if classes[1][0] < min(_SHORT_RUN, classes[0][0]) else 0)]
-    runs: list[tuple[int, int | None]] = [(1, None)] * (ROW_AXES - len(rows))
-    runs += [*rows, *(members or [(1, None)]), *(classes or [(1, None)])]
+    unit: list[tuple[int, int | None]] = [(1, None)]
+    runs = [*unit * (ROW_AXES - len(rows)), *rows, *(members or unit), *(classes or unit)]
 
     def view(operand: Placed) -> View:
         *row_strides, member, klass = (0 if axis is None else operand.strides[axis] for _, axis in runs)

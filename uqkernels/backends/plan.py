@@ -110,8 +110,8 @@ class Plan:
         gradients = [None if new is None else new() for new in backward.new_gradients]
         backward.launch([*self._readable(inputs), *upstream, *self._omitted, *gradients, saved])
         for index, row_axes in backward.shared:
-            per_row = cast(Tensor, gradients[index])
-            gradients[index] = (per_row.sum(row_axes) if row_axes else per_row).to(inputs[index])
+            per_row, shared = cast(Tensor, gradients[index]), cast(Tensor, inputs[index])
+            gradients[index] = (per_row.sum(row_axes) if row_axes else per_row).to(shared)
         return gradients
 
     def check_backward(

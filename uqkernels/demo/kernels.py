@@ -27,7 +27,8 @@ def speed() -> list[str]:
 
 def accuracy() -> list[str]:
     alpha = torch.tensor([20.0] + [0.0] * 9).exp() + 1
+    exact, stock, fused = _stock_kl(alpha.double()), _stock_kl(alpha), uq.dirichlet_kl(alpha)
     return [
-        f"ten classes, one logit at 20: the KL is {_stock_kl(alpha.double()):.2f} in float64",
-        f"in float32, torch.distributions gives {_stock_kl(alpha):.2f} and uqkernels {uq.dirichlet_kl(alpha):.2f}",
+        f"ten classes, one logit at 20: the KL is {exact:.2f} in float64",
+        f"in float32, torch.distributions gives {stock:.2f} and uqkernels {fused:.2f}",
     ]
