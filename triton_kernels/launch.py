@@ -16,15 +16,15 @@ from .arguments import Call, Inputs, Number, Operand, Outputs, Reduction, hide
 
 _FAMILIES = (dirichlet, fisher, jsd, mixture, mixture_uncertainty)
 _RUNTIME_OPTIONS = ("clip", "concentration", "beta")
-# AMD counts a grid's threads in 32 bits, and a program there has up to 512.
-_MOST_PROGRAMS = 2**23 - 1 if torch.version.hip else 2**31 - 1
+# AMD counts a grid's threads in 32 bits, and a program there has up to 256.
+_MOST_PROGRAMS = 2**24 - 1 if torch.version.hip else 2**31 - 1
 
 
 class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
-    warps: int
+    options: dict[str, int]
 
 
 def _kernel_named(name: str) -> Any:
@@ -76,6 +76,7 @@ class Pass:
         if self.grid[0] > _MOST_PROGRAMS:
             raise ValueError(f"{math.prod(call.rows)} rows need more than {_MOST_PROGRAMS} Triton programs")
         self._kernel = _kernel_named(f"{kernel.name}_{'backward' if call.gradients else 'forward'}")
+        self._compiler_options = schedule.compiler_options(kernel.name, tile, bool(torch.version.hip))
         self._reduction = call.options.get("reduction", "none")
         self._factor_slot = (kernel.row_slots + kernel.member_slots * call.members) * math.prod(call.rows)
         self._sizes_and_options = self._describe(members)
@@ -102,10 +103,10 @@ class Pass:
         )
         numbers = cast(Tensor, values[-1])
         x, saved = Inputs(**inputs), Operand(numbers, *self._saved) if numbers.numel() else None
-        call, warps = self._sizes_and_options, self.schedule.warps
+        call = self._sizes_and_options
         if self._call.gradients:
             arguments = (x, Outputs(**outputs), Inputs(**gradients), saved, call)
-            return [Launch(self._kernel, self.grid, arguments, warps)]
+            return [Launch(self._kernel, self.grid, arguments, self._compiler_options)]
 
         programs, options = math.prod(self.grid), self._call.options
         if self._reduction != "none":
@@ -114,14 +115,14 @@ class Pass:
             outputs["loss"] = Reduction(numbers.new_empty(2 * programs), total, numbers, *sizes, mean)
         if options.get("normalize") == "batch":
             outputs["partial_norms"] = numbers.new_empty(4 * programs * self.schedule.rows)
-        main = Launch(self._kernel, self.grid, (x, Outputs(**outputs), saved, call), warps)
+        main = Launch(self._kernel, self.grid, (x, Outputs(**outputs), saved, call), self._compiler_options)
         measure = main._replace(kernel=fisher.fisher_measure)
         if self._kernel is fisher.fisher8_loss_forward:
             return [measure, main._replace(grid=self.grid[:1])]
         if "partial_norms" in outputs:
             return [measure, main]
         if self._reduction != "none":
-            return [main, Launch(losses.write_total, (1,), (outputs["loss"],), 8)]
+            return [main, Launch(losses.write_total, (1,), (outputs["loss"],), {"num_warps": 8})]
         return [main]
 
     def _describe(self, members: int) -> Call:

@@ -127,7 +127,7 @@ def _pseudo_label(x, rows, call):
     leader = no_leader(rows)
     for step in range(call.steps):
         at = tile_at(rows, step)
-        leader = challenge(leader, at, over_members(rows, load(x.logits, at)))
+        leader = challenge(leader, step, at, over_members(rows, load(x.logits, at)))
     return leader[1]
 
 

@@ -90,7 +90,7 @@ def mixture_uncertainty_forward(x, y, saved, call):
             information += mean * phi(p * (1.0 / at_least(mean, TINY)))
         aleatorics, epistemics = add(aleatorics, at, p * expected), add(epistemics, at, information)
         q = mean * load_gate(x.gate, at) * inverse_gated
-        leader = challenge(leader, at, q)
+        leader = challenge(leader, step, at, q)
         if x.gate is not None:
             gated_entropy = add(gated_entropy, at, -q * log(q))
         store_shared(y.probs, at, q)

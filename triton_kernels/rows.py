@@ -177,8 +177,8 @@ def save(saved, rows, values):
 
 @triton.jit
 def restore(saved, rows, count: tl.constexpr):
-    values = (_read(_row_start(saved, rows), rows.live),)
-    for i in tl.static_range(1, count):
+    values = ()
+    for i in tl.static_range(count):
         values += (_read(_member_start(saved, rows, i), rows.live),)
     return values
 
@@ -193,8 +193,8 @@ def save_members(saved, rows, first, values):
 @triton.jit
 def restore_members(saved, rows, first, count: tl.constexpr):
     slots, mask = rows.member * count + first, rows.live & rows.is_member
-    values = (_read(_member_start(saved, rows, slots), mask),)
-    for i in tl.static_range(1, count):
+    values = ()
+    for i in tl.static_range(count):
         values += (_read(_member_start(saved, rows, slots + i), mask),)
     return values
 
@@ -240,11 +240,11 @@ def no_leader(rows):
 
 
 @triton.jit
-def challenge(leader, at, x):
+def challenge(leader, step, at, x):
     """The largest value so far, and the first class that has it."""
     best, best_index = leader
-    peak = largest(at, x)
-    index = tl.min(tl.where(at.in_row & (x == peak), at.index, 0x7FFFFFFF), 2, keep_dims=True)
+    peak, lane = tl.max(tl.where(at.in_row & (x == x), x, -INFINITY), 2, return_indices=True, keep_dims=True)
+    index = lane + step * x.shape[2]
     return tl.where(peak > best, peak, best), tl.where(peak > best, index, best_index)
 
 

@@ -12,9 +12,11 @@ _WIDE_STRIDED = 1024  # classes
 _POINTS_A_TILE = 2048
 _ENOUGH_PROGRAMS = 2048
 
-# Elements a thread holds at once: as many as its kernel's live values leave registers for.
-_ELEMENTS = {"dirichlet_pair_kl": 8, "mixture_target_kl": 8, "mixture_uncertainty": 8}
-_USUAL_ELEMENTS = 16
+# A thread holds this many elements at once, or twice as many in a kernel with few live values.
+_ELEMENTS = 8
+_LIGHT_KERNELS = ("dirichlet_kl", "entropy", "fisher_proxy", "js_divergence", "uncertainty_decomposition")
+_HEAVY_KERNELS = ("dirichlet_pair_kl", "mixture_target_kl", "mixture_uncertainty")
+_SUMMED_APART = 4  # rows or members a thread, where it keeps running sums for each
 
 
 class Schedule(NamedTuple):
@@ -29,25 +31,34 @@ class Schedule(NamedTuple):
     most_splits: int = 1  # programs that may share a row
 
 
-def _all_or_nothing(size: int) -> int:
+def _all_or_nothing(size: int, multiple: int = _VECTOR) -> int:
     """The multiple for a size that may be a batch's: two variants to compile, not four."""
-    return _VECTOR if size % _VECTOR == 0 else 1
+    return multiple if size % multiple == 0 else 1
+
+
+def _strided(axis: int, size: int, members: int, classes: int, elements: int) -> Schedule:
+    """Where it can, a thread has rows to itself, so that no sum leaves it."""
+    warps = 8 if classes > _WIDE_STRIDED or members > 32 else 4
+    threads = warps * _WARP
+    multiple = _all_or_nothing(size, _SUMMED_APART) if members == 1 else 1
+    rows = threads * multiple * min(members, _SUMMED_APART) // members
+    if classes > _WIDE_STRIDED:
+        rows = min(rows, _WARP)  # there may be too few rows to fill the chip otherwise
+    held = elements if members <= _SUMMED_APART else _SUMMED_APART
+    width = min(next_power_of_2(classes), threads * held // (members * rows))
+    return Schedule("strided", axis, members, rows, width, warps, multiple, across=True)
 
 
 def for_rows(
     kernel: str, rows: tuple[int, ...], members: int, classes: int, dense_axis: int | None
 ) -> Schedule:
     """`dense_axis` is the row axis with a stride of one element, if the classes' is another."""
-    members, width = next_power_of_2(members), next_power_of_2(classes)
-    per_warp = _WARP * _ELEMENTS.get(kernel, _USUAL_ELEMENTS)
+    members, elements = next_power_of_2(members), _ELEMENTS * (2 if kernel in _LIGHT_KERNELS else 1)
     if dense_axis is not None and rows[dense_axis] >= _SHORTEST_RUN:
-        # Each row and member has its own sums, so a thread takes several classes of few of them.
-        wide = classes > _WIDE_STRIDED
-        warps = 8 if wide or members > 32 else 4
-        tile_rows = max(1, min(warps * per_warp // (4 * members), _WARP if wide else 512))
-        width = min(width, warps * per_warp // (members * tile_rows))
-        multiple = _all_or_nothing(rows[dense_axis]) if members == 1 else 1
-        return Schedule("strided", dense_axis, members, tile_rows, width, warps, multiple, across=True)
+        return _strided(dense_axis, rows[dense_axis], members, classes, elements)
+    if kernel in _HEAVY_KERNELS and classes % 4:
+        elements = _SUMMED_APART  # without wide loads, each element may be of another row or member
+    width, per_warp = next_power_of_2(classes), _WARP * elements
     warps = 4 if members * width <= 4 * per_warp else 8
     width = min(width, warps * per_warp // members)
     tile_rows = warps * per_warp // (members * width)
@@ -73,3 +84,12 @@ def grid(schedule: Schedule, rows: tuple[int, ...], members: int, classes: int) 
     along = math.prod(rows) // rows[schedule.axis] * cdiv(rows[schedule.axis], schedule.rows)
     tiles = members * cdiv(classes, schedule.classes)
     return along, min(schedule.most_splits, tiles, cdiv(_ENOUGH_PROGRAMS, along))
+
+
+def compiler_options(kernel: str, schedule: Schedule, amd: bool) -> dict[str, int]:
+    """No loop gains from staging its loads through shared memory, hence one stage."""
+    if amd:  # its warps are twice as wide
+        return {"num_warps": schedule.warps // 2, "num_stages": 1}
+    # Given no limit, NVIDIA's assembler spills a few registers to get down to 128; given one, it uses more.
+    crowded = kernel in _HEAVY_KERNELS or schedule.members > _SUMMED_APART
+    return {"num_warps": schedule.warps, "num_stages": 1, **({"maxnreg": 255} if crowded else {})}

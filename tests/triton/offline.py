@@ -1,6 +1,6 @@
 """Triton's real compiler and launch path, on a stand-in driver that records launches and runs nothing.
 
-The interpreter cannot share a process with the compiler, so tests reach this module through `in_process`.
+The interpreter cannot share a process with the compiler, so tests call this module in a child.
 """
 
 import re
@@ -29,14 +29,15 @@ _SHARED_BYTES = 48 * 1024  # what any card gives a program
 class Code(NamedTuple):
     name: str
     registers: int
+    instructions: int
     spills: bool  # or uses the stack
     float64: bool  # anywhere, not only in a loop
-    wide_loads: bool
+    wide_loads: bool  # of 16 bytes; on NVIDIA, no loop may have a narrower one
 
 
 class Driver:
     def __init__(self, target):
-        self.target, self.launched = target, []
+        self.target = target
         self.utils = SimpleNamespace(
             load_binary=lambda *_: (0, 0, 0, 0, 1024),
             unload_module=lambda *_: None,
@@ -77,6 +78,7 @@ def recording(target, compile=True):
         nullcontext() if compile else mock.patch.object(triton.JITFunction, "_do_compile", return_value=None),
         mock.patch.object(TritonBackend, "check_device"),
         mock.patch.object(torch.cuda, "device", nullcontext),
+        mock.patch.object(torch.version, "hip", "7" if TARGETS[target].backend == "hip" else None),
         mock.patch.object(plans, "_plans", {}),
         uqkernels.use_backend("triton"),
     ):
@@ -86,12 +88,15 @@ def recording(target, compile=True):
 def inspect(kernel):
     if "cubin" in kernel.asm:
         (code,) = sass.read(kernel.asm["cubin"])
+        looped = [i for loop in code.loops for i in loop.instructions if i.is_global_load]
         return Code(
             kernel.name,
             code.registers,
+            len(code.instructions),
             bool(code.stack_bytes or code.local_bytes or any(i.is_local_memory for i in code.instructions)),
             any(i.is_float64 for i in code.instructions),
-            any(i.is_wide_global_load for i in code.instructions),
+            any(i.is_wide_global_load for i in code.instructions)
+            and all(i.is_wide_global_load for i in looped),
         )
     text = kernel.asm["amdgcn"]
     registers, spills, stack = (
@@ -99,7 +104,8 @@ def inspect(kernel):
         for field in ("vgpr_count", "vgpr_spill_count", "private_segment_fixed_size")
     )
     float64, wide = re.search(r"\bv_\w+_f64", text), re.search(r"\b(global|buffer)_load_dwordx4", text)
-    return Code(kernel.name, registers, bool(spills or stack), bool(float64), bool(wide))
+    instructions = len(re.findall(r"^\t(?:[sv]|ds|global|buffer)_", text, re.MULTILINE))
+    return Code(kernel.name, registers, instructions, bool(spills or stack), bool(float64), bool(wide))
 
 
 def compiled(target, workload):

@@ -57,9 +57,8 @@ class TritonBackend:
 
         def launch(values: Sequence[Value]) -> bool:
             with context(device):
-                for kernel, grid, arguments, warps in launches(values):
-                    # No loop here gains from staging its loads through shared memory.
-                    kernel[grid](*arguments, num_warps=warps, num_stages=1)
+                for kernel, grid, arguments, options in launches(values):
+                    kernel[grid](*arguments, **options)
             return False
 
         return launch

@@ -1,0 +1,42 @@
+"""Kernels with one planted fault each, to prove the checks."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from uqkernels.triton_kernels.rows import Tile
+
+
+@triton.jit
+def _sum(x, total, steps, fault: tl.constexpr, width: tl.constexpr):
+    sums = tl.zeros((width,), tl.float32)
+    for step in range(steps):
+        value = tl.load(x + step * width + tl.arange(0, width) * (2 if fault == "strided" else 1))
+        if fault == "float64":
+            value = (value.to(tl.float64) * 0.1).to(tl.float32)
+        sums += value
+    tl.store(total + tl.arange(0, width), sums)
+
+
+class Planted(NamedTuple):
+    fault: str
+
+    def run(self):
+        width, options = 256, {}
+        if self.fault == "spill":
+            width, options = (8192, {"waves_per_eu": 8}) if torch.version.hip else (2048, {"maxnreg": 32})
+        _sum[(1,)](torch.zeros(8), torch.zeros(8), 3, self.fault, width, num_warps=1, **options)
+
+
+@triton.jit
+def tile_past_the_row(rows, step):
+    index = rows.lanes + step * rows.lanes.shape[2]
+    return Tile(rows, rows.member, index, index <= rows.classes)
+
+
+@triton.jit
+def tile_short_of_the_row(rows, step):
+    index = rows.lanes + step * rows.lanes.shape[2]
+    return Tile(rows, rows.member, index, index + 1 < rows.classes)

@@ -1,0 +1,94 @@
+"""Every kernel compiles through the real launch code, into machine code that passes the audit."""
+
+import itertools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.triton import offline
+from tests.triton.faults import Planted
+from tests.triton.workloads import KERNELS, SHAPES, Shape, Workload
+from uqkernels.backends import kernels
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+ALIGNED = ("wide", "medium")
+# They read partial sums, a few numbers for each program of the launch before.
+FINISHING = ("write_total", "fisher8_loss_forward")
+# A tile that ends up whole in every thread takes several times as many.
+MOST_INSTRUCTIONS = 10_000
+
+
+@pytest.fixture(scope="module")
+def in_compiler(tmp_path_factory):
+    """Calls a function in a process where Triton compiles."""
+    cache = os.environ.get("TRITON_CACHE_DIR") or str(tmp_path_factory.mktemp("triton"))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache):
+            pool.submit(int).result()
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def findings(code, aligned):
+    checks = {
+        "spills": code.spills,
+        "float64": code.float64,
+        "narrow loads": aligned and not code.wide_loads and code.name not in FINISHING,
+        "bloated": code.instructions > MOST_INSTRUCTIONS,
+    }
+    return [name for name, failed in checks.items() if failed]
+
+
+def variants():
+    """Each kernel once for each target, taking turns at the shapes, types and options."""
+    if os.environ.get("UQKERNELS_TEST_FULL_AUDIT"):
+        yield from itertools.product(offline.TARGETS, KERNELS, SHAPES, DTYPES[:2], (False, True))
+        return
+    others = [name for name in SHAPES if name not in ALIGNED]
+    for i, kernel in enumerate(KERNELS):
+        yield "sm_90", kernel, "wide", DTYPES[i % 3], False
+        yield "sm_80", kernel, others[i % len(others)], DTYPES[(i + 1) % 3], True
+        yield "gfx942", kernel, ("medium", "strided", "wide")[i % 3], DTYPES[i // 3 % 3], i % 3 == 1
+
+
+def test_the_workloads_cover_every_kernel():
+    assert {name.partition(":")[0] for name in KERNELS} == {kernel.name for kernel in kernels.KERNELS}
+
+
+@pytest.mark.parametrize(("target", "kernel", "shape", "dtype", "loaded"), list(variants()), ids=str)
+def test_machine_code(in_compiler, target, kernel, shape, dtype, loaded):
+    launched = in_compiler(offline.compiled, target, Workload(kernel, SHAPES[shape], dtype, loaded))
+    assert any(code.name == f"{kernel.partition(':')[0]}_forward" for code in launched)
+    for code in launched:
+        assert not findings(code, aligned=shape in ALIGNED and not loaded), code
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [("none", []), ("float64", ["float64"]), ("strided", ["narrow loads"]), ("spill", ["spills"])],
+)
+def test_the_audit_finds_planted_faults(in_compiler, target, fault, expected):
+    (code,) = in_compiler(offline.compiled, target, Planted(fault))
+    assert findings(code, aligned=True) == expected
+    assert "bloated" in findings(code._replace(instructions=code.instructions * 1000), aligned=True)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_no_batch_size_or_scalar_compiles_anew(in_compiler, target, kernel):
+    def keys(rows, classes, scalar, **fields):
+        return in_compiler(
+            offline.keys, target, Workload(kernel, Shape(rows, 3, classes), scalar=scalar, **fields)
+        )
+
+    first = keys(1, 16, 1.0)
+    for rows, scalar in [(2, 0.5), (16, 1.0), (17, 1e-3), (4099, 1.5)]:
+        assert keys(rows, 16, scalar) == first
+    assert keys(1, 16, 1.0, dtype=torch.float16) != first
+    # Wide loads need a multiple of 8 points, so a Gaussian kernel has a second variant for other counts.
+    variants = {tuple(keys(rows, 3, 1.0)) for rows in (1, 2, 3, 4, 8, 16, 17, 4099)}
+    assert len(variants) == (2 if kernel.startswith(("fisher8", "fisher_pre", "gaussian")) else 1)

@@ -1,0 +1,163 @@
+"""What the op tests leave open: the schedules at their real sizes, the saved numbers, the checks."""
+
+import math
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+import uqkernels as uq
+from tests.support.backends import TRITON_INTERPRETED, activated
+from tests.triton import faults, interpreter
+from tests.triton.workloads import KERNELS, SHAPES, Shape, Workload
+from uqkernels.backends.plan import Plan
+from uqkernels.triton_kernels import jsd, launch, schedule, softmax
+
+pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
+
+
+@contextmanager
+def real_tiles():
+    """Yields each pass with its launches and the values that it was given."""
+    passes, launches = [], launch.Pass.launches
+
+    def recorded(self, values):
+        passes.append((self, launches(self, values), values))
+        return passes[-1][1]
+
+    with (
+        mock.patch.object(interpreter, "larger_tiles", nullcontext),
+        mock.patch.object(launch.Pass, "launches", recorded),
+        activated(TRITON_INTERPRETED),
+    ):
+        yield passes
+
+
+def results(workload):
+    """All that its passes return, the saved numbers included."""
+    found, forward, backward = [], Plan.forward, Plan.backward
+
+    def recorded_forward(*arguments):
+        outputs, saved = forward(*arguments)
+        found.extend([*outputs, saved])
+        return outputs, saved
+
+    def recorded_backward(*arguments):
+        gradients = backward(*arguments)
+        found.extend(x for x in gradients if x is not None)
+        return gradients
+
+    torch.manual_seed(0)
+    with mock.patch.multiple(Plan, forward=recorded_forward, backward=recorded_backward):
+        workload.run()
+    return [x.detach().clone() for x in found]
+
+
+def assert_matches_the_cpu(workload):
+    """Checkpointing can hand one backend's saved numbers to another, so those must agree too."""
+    with uq.use_backend("cpu"):
+        expected = results(workload)
+    with real_tiles() as passes:
+        actual = results(workload)
+    for x, y in zip(actual, expected, strict=True):
+        assert x.isfinite().all(), "an element was left unwritten"
+        torch.testing.assert_close(
+            x, y, rtol=1e-3, atol=1e-3 * y.abs().max().item() + 1e-7 if y.numel() else 0
+        )
+    assert all(len(launches) <= 2 for _, launches, _ in passes)
+    return passes
+
+
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if name != "fisher8_loss"])
+def test_each_kernel_agrees_with_the_cpu_on_all_it_writes(kernel):
+    assert_matches_the_cpu(Workload(kernel, Shape(5, 3, 10), loaded=True))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "name"),
+    [
+        ("mixture_loss", SHAPES["narrow"], "narrow"),
+        ("uncertainty_decomposition", SHAPES["medium"], "medium"),
+        ("entropy", SHAPES["ragged"], "wide"),
+        ("uncertainty_decomposition", Shape(1, 1024, 10), "wide"),
+        ("evidential_loss", SHAPES["strided"], "strided"),
+        ("fisher_proxy", Shape(1, 5, 3, 70), "strided"),
+        ("entropy", Shape(1, 1, 1030, 33), "strided"),
+        ("gaussian_nll", Shape(700, 1, 10), "points"),
+        ("fisher_precondition", Shape(3, 1, 2, 2100), "points"),
+        ("fisher_precondition", Shape(300, 1, 19), "strided points"),
+    ],
+    ids=str,
+)
+def test_every_schedule_at_its_real_size(kernel, shape, name):
+    passes = assert_matches_the_cpu(Workload(kernel, shape, loaded=True))
+    assert {run.schedule.name for run, _, _ in passes} == {name}
+    assert all(math.prod(run.grid) > 1 or name == "wide" for run, _, _ in passes)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_norm_over_tiles_of_very_different_sizes(order):
+    """Each program rescales its sums from tile to tile, and the second launch from program to program."""
+    mean = torch.logspace(-30 * order, 30 * order, 12_000) * (1 + torch.arange(12_000) % 3)
+    points = (mean, torch.zeros(12_000), torch.zeros(12_000))
+    with uq.use_backend("reference"):
+        expected = uq.fisher_precondition(*points)
+    with real_tiles() as passes, mock.patch.object(schedule, "_ENOUGH_PROGRAMS", 2):
+        torch.testing.assert_close(uq.fisher_precondition(*points), expected, rtol=1e-5, atol=1e-30)
+    assert passes[0][0].grid == (1, 2)
+
+
+def test_a_total_of_more_partial_sums_than_one_step_takes():
+    with real_tiles() as passes:
+        uq.gaussian_nll(*torch.ones(3, 4))
+        kernel, grid, (reduction,), _ = passes[0][1][1]
+        partials = torch.cat([torch.arange(5000.0), torch.full((5000,), 0.5)])
+        kernel[grid](reduction._replace(partials=partials, programs=launch.hide(5000)))
+    assert reduction.total.item() == pytest.approx(4999.0, rel=1e-6)
+    assert reduction.saved.item() == pytest.approx(1 / 2500, rel=1e-6)
+
+
+@pytest.mark.parametrize("members", [1, 2, 3, 8, 33, 1024])
+def test_tiles_stay_small_and_hold_every_member(members):
+    for classes in (1, 3, 10, 128, 1000, 1025, 50_257, 2**24):
+        for kernel in ("entropy", "mixture_loss", "mixture_target_kl"):
+            for dense_axis in (None, 2):
+                tile = schedule.for_rows(kernel, (1, 7, 64), members, classes, dense_axis)
+                assert tile.members >= members
+                assert 1 <= tile.members * tile.rows * tile.classes <= 16 * 32 * tile.warps
+
+
+@pytest.mark.parametrize(
+    ("module", "fault", "error", "message"),
+    [
+        (softmax, faults.tile_past_the_row, Exception, "a read out of bounds"),
+        (jsd, faults.tile_short_of_the_row, AssertionError, "left unwritten"),
+    ],
+    ids=["a read past the row", "an unwritten output"],
+)
+def test_planted_faults_are_caught(module, fault, error, message):
+    with mock.patch.object(module, "tile_at", fault), pytest.raises(error, match=message):
+        assert_matches_the_cpu(Workload("entropy", Shape(3, 1, 10)))
+
+
+def test_cpu_tensors_are_refused_without_the_interpreter():
+    script = (
+        "import sys, torch, uqkernels as uq\n"
+        "uq.entropy(torch.ones(3))\n"
+        "assert 'triton' not in sys.modules\n"
+        "with uq.use_backend('triton'): uq.entropy(torch.ones(3))"
+    )
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert "takes CPU tensors only if TRITON_INTERPRET=1" in done.stderr
+
+
+def test_freed_storage_is_refused():
+    logits = torch.ones(3, 4)
+    logits.untyped_storage().resize_(0)
+    with uq.use_backend("triton"), pytest.raises(ValueError, match="storage has been freed"):
+        uq.entropy(logits)
