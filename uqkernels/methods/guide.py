@@ -129,7 +129,7 @@ class GUIDE(Method):
 
         counts = _checked_counts(class_counts)
         self.register_buffer("class_counts", counts)
-        self.register_buffer("tau", _checked_tau(tau, num_experts))
+        self.register_buffer("tau", _checked_tau(tau, num_experts), persistent=False)
         self.backbone = backbone
         self.refiners = nn.ModuleList(refine(feature_dim) for _ in range(num_experts))
         self.heads = nn.ModuleList(CosineHead(feature_dim, len(counts), scale) for _ in range(num_experts))
