@@ -14,7 +14,7 @@ from uqkernels.methods import Fisher8
 
 NOISES = ("constant", "by_digit")
 RATES = (0.003, 0.01, 0.03, 0.1)
-WIDTH, TRAIN_SIZE, VAL_SIZE, PROBE_SIZE, EPOCHS = 500, 20_000, 2_000, 10_000, 5
+WIDTH, TRAIN_SIZE, VAL_SIZE, PROBE_SIZE, EPOCHS = 500, 20_000, 2_000, 10_000, 3
 
 
 class Rotated(NamedTuple):

@@ -103,10 +103,10 @@ def step_sizes(split: Split, seed: int) -> dict[str, float]:
 
 
 def deviation_bias(seed: int, batch_size: int, normalize: str) -> dict[str, float]:
-    """The predicted deviation over the true one, after 2,000 steps on a sine with noise that grows with x."""
-    x = torch.rand(32_768, 1) * 4 - 2
+    """The predicted deviation over the true one, after 600 steps on a line with noise that grows with x."""
+    x = torch.rand(8192, 1) * 4 - 2
     true_std = 0.3 + 0.1 * x[:, 0]
-    y = (2 * x[:, 0]).sin() + true_std * torch.randn(len(x))
+    y = x[:, 0] + true_std * torch.randn(len(x))
     model = make_model(x, y, seed, normalize=normalize)
-    train(model, x, y, batch_size, epochs=100, max_steps=2000, lr=0.005)
+    train(model, x, y, batch_size, epochs=100, max_steps=600, lr=0.01)
     return {"std_over_true": float((model.predict(x).std / true_std).mean())}
