@@ -56,7 +56,7 @@ def for_rows(
     members, elements = next_power_of_2(members), _ELEMENTS * (2 if kernel in _LIGHT_KERNELS else 1)
     if dense_axis is not None and rows[dense_axis] >= _SHORTEST_RUN:
         return _strided(dense_axis, rows[dense_axis], members, classes, elements)
-    if kernel in _HEAVY_KERNELS and classes % 4:
+    if kernel not in _LIGHT_KERNELS and classes % 4:
         elements = _SUMMED_APART  # without wide loads, each element may be of another row or member
     width, per_warp = next_power_of_2(classes), _WARP * elements
     warps = 4 if members * width <= 4 * per_warp else 8
