@@ -63,6 +63,8 @@ def _stages(emulate: bool, out: Path) -> list[list[Step]]:
         bench = ["-m", "tests.cuda.emulator", "bench.run", *bench, *tiny, "--rounds", "1"]
     else:
         bench = ["-m", "bench.run", *bench, "--device", "cuda", "--size", "gpu", "--rounds", "3"]
+        # An untimed run beside the tests fills the compilers' caches.
+        checks.append(Step("warm-up", [PYTHON, *bench, "--out", str(out / "warm-up.json")], 270))
     report = Step("report", [PYTHON, "-m", "bench.report", str(out / "gpu.json")], 60 if emulate else 20)
     return [[build], checks, [Step("benchmark", [PYTHON, *bench], 170)], [report]]
 

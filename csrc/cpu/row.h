@@ -14,7 +14,7 @@ class CpuRow {
 
  public:
   using Scalar = Vec;
-  using Pack = Vecs;
+  using Pack = typename Step<kDirection>::Vecs;
   using Stream = uq::Stream;
   using At = Step<kDirection>;
 
@@ -128,11 +128,19 @@ class CpuRow {
 
   template <class Compute>
   UQ_FN Pack remember(int k, Compute compute) {
-    return worker_.remembered[k] = compute();
+    return reinterpret_cast<Pack*>(worker_.remembered)[k] = compute();
   }
   template <class Compute>
   UQ_FN Pack recall(int k, Compute) const {
-    return worker_.remembered[k];
+    return reinterpret_cast<Pack*>(worker_.remembered)[k];
+  }
+
+  UQ_FN void keep(const At& at, int k, Pack x) const {
+    if (worker_.kept) kept(at, k) = x;
+  }
+  template <class Compute>
+  UQ_FN Pack reuse(const At& at, int k, Compute compute) const {
+    return worker_.kept ? kept(at, k) : compute();
   }
 
   UQ_FN void set_slot(int slot, Vec value) { slots_[slot] = value; }
@@ -151,6 +159,10 @@ class CpuRow {
   Vec* const slots_;
   const uint32_t present_;
   int64_t begin_ = 0, end_;
+
+  UQ_FN Pack& kept(const At& at, int k) const {
+    return reinterpret_cast<Pack*>(worker_.kept)[k * worker_.steps + uint64_t(at.klass) / At::kClasses];
+  }
 
   UQ_FN bool leads() const { return !kAlong || worker_.team.rank == 0; }
 

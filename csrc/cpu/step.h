@@ -16,13 +16,16 @@ struct Stream {
   Spacing spacing;
 };
 
-// Four were faster still along rows, but took twice as long to compile.
-constexpr int kRegisters = kLanes > 4 ? 2 : 1;
-using Vecs = Pack<Vec, kRegisters>;
+// Registers a step. With AVX-512, four beat two by a tenth to a quarter along a row, and lose across rows.
+UQ_FN constexpr int registers_for(Direction direction) {
+  return kLanes == 4 ? 1 : kLanes == 16 && direction == Direction::kAlong ? 4 : 2;
+}
 
 template <Direction kDirection>
 struct Step {
   static constexpr bool kAlong = kDirection == Direction::kAlong;
+  static constexpr int kRegisters = registers_for(kDirection);
+  using Vecs = Pack<Vec, kRegisters>;
   static constexpr int kPerRegister = kAlong ? kLanes : 1, kClasses = kRegisters * kPerRegister;
 
   int64_t klass;

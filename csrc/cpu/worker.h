@@ -9,6 +9,8 @@
 namespace uq {
 namespace {
 
+UQ_FN int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
 // The threads that share each row, when there are too few rows to go round.
 struct Team {
   int rank = 0, size = 1;
@@ -22,6 +24,15 @@ struct Staging {
   Vec* tile;
 };
 
+// Classes a multiple of a page apart, as in an image, all fall into one set of each cache and evict each
+// other before a line is used up. So a band of tiles at a time is copied to where they lie closer.
+struct Band {
+  static constexpr int kRows = 256, kRegistersPerClass = kRows / kLanes + 1, kMostClasses = 512;
+  int operand;
+  int64_t members;
+  Vec* copy;
+};
+
 class Worker {
  public:
   const Call& call;
@@ -31,26 +42,37 @@ class Worker {
   int64_t index[kRowAxes] = {};
   int rows = 1;  // in the lanes
   Vec* slots;
-  Vecs* remembered;
+  Vec *remembered, *kept = nullptr;  // a pack for each member; one for each step too, if there is room
+  int64_t steps;
   Compensated<Vec>* tallies;
   Compensated<Vec> total, weight;
   bool saw_bad_label = false;
 
   Worker(const Call& call, const OpInfo& op, Direction direction) : call(call), direction(direction) {
     const int64_t members = op.tallies ? op.members(call) : 0;
-    int64_t size = call.slots + members * (kRegisters + 2 * op.tallies);
+    const int registers = registers_for(direction),
+              per_step = registers * (direction == Direction::kAlong ? kLanes : 1);
+    steps = (call.classes + per_step - 1) / per_step;
+    const int64_t kept_packs =
+        !call.backward && members * steps * registers * sizeof(Vec) <= kKeptBytes ? members * steps : 0;
+    int64_t size = call.slots + members * (registers + 2 * op.tallies) + kept_packs * registers;
     for (int i = 0; i < kOperands; ++i) {
       if (call.operands[i].present()) size += connect(i);
     }
     slots = static_cast<Vec*>(aligned_alloc(sizeof(Vec), sizeof(Vec) * (size + 1)));
     if (!slots) return;
-    remembered = reinterpret_cast<Vecs*>(slots + call.slots);
-    tallies = reinterpret_cast<Compensated<Vec>*>(remembered + members);
+    remembered = slots + call.slots;
+    if (kept_packs) kept = remembered + members * registers;
+    tallies = reinterpret_cast<Compensated<Vec>*>(remembered + (members + kept_packs) * registers);
     Vec* tile = reinterpret_cast<Vec*>(tallies + members * op.tallies);
     for (int i = 0; i < staged_count_; ++i) {
       staged_[i].tile = tile;
       ports_[staged_[i].operand].data = reinterpret_cast<char*>(tile);
       tile += staged_[i].runs * staged_[i].length;
+    }
+    for (int i = 0; i < band_count_; ++i) {
+      bands_[i].copy = tile;
+      tile += bands_[i].members * call.classes * Band::kRegistersPerClass;
     }
   }
   Worker(const Worker&) = delete;
@@ -70,11 +92,21 @@ class Worker {
     index[2] = begin % per_run * width;
     index[1] = begin / per_run % call.rows[1];
     index[0] = begin / per_run / call.rows[1];
+    int64_t band_begin = 0, band_end = 0;
     for (int64_t unit = begin; unit < end; ++unit) {
-      rows = int(call.rows[2] - index[2] < width ? call.rows[2] - index[2] : width);
+      rows = int(least(call.rows[2] - index[2], width));
+      if (band_count_ && band_begin == band_end) {
+        band_begin = index[2];
+        band_end = least(least(band_begin + Band::kRows, band_begin + (end - unit) * width), call.rows[2]);
+        move_bands(false, band_begin, band_end);
+      }
       move_operands(false);
       pass(*this);
       move_operands(true);
+      if (band_count_ && index[2] + rows == band_end) {
+        move_bands(true, band_begin, band_end);
+        band_begin = band_end;
+      }
       if ((index[2] += width) < call.rows[2]) continue;
       index[2] = 0;
       if (++index[1] == call.rows[1]) index[1] = 0, ++index[0];
@@ -94,10 +126,12 @@ class Worker {
 
  private:
   static constexpr int64_t kLargestStagedRow = 1 << 15;
+  static constexpr size_t kKeptBytes = 128 << 10;
   View ports_[kOperands];
   Spacing spacings_[kOperands];
   Staging staged_[kOperands];
-  int staged_count_ = 0;
+  Band bands_[kOperands];
+  int staged_count_ = 0, band_count_ = 0;
   unsigned exchanges_ = 0;
 
   UQ_FN char* address(const View& view) const {
@@ -117,6 +151,14 @@ class Worker {
     spacings_[operand] = Spacing(port.dtype, step);
     const int size = size_of(view.dtype);
     const int64_t members = view.member ? call.members : 1, classes = view.klass ? call.classes : 1;
+    if (direction == Direction::kAcross && step == size && classes > 1 && view.klass % 4096 == 0 &&
+        members * classes <= Band::kMostClasses) {
+      port.klass = Band::kRegistersPerClass * sizeof(Vec);
+      port.member = members > 1 ? classes * port.klass : 0;
+      port.row[0] = port.row[1] = 0;
+      bands_[band_count_++] = {operand, members, nullptr};
+      return members * classes * Band::kRegistersPerClass;
+    }
     if (direction == Direction::kAlong || step == 0 || step == size ||
         members * classes > kLargestStagedRow) {
       return 0;
@@ -158,6 +200,25 @@ class Worker {
     }
   }
 
+  // Rows [begin, end) of the innermost row axis.
+  void move_bands(bool outward, int64_t begin, int64_t end) {
+    for (int i = 0; i < band_count_; ++i) {
+      const View& view = call.operands[bands_[i].operand];
+      View& port = ports_[bands_[i].operand];
+      char* const copy = reinterpret_cast<char*>(bands_[i].copy);
+      port.data = copy - begin * view.row[2];
+      if (call.writes(bands_[i].operand) != outward) continue;
+      char* const home = address(view) + (begin - index[2]) * view.row[2];
+      for (int64_t k = 0; k < bands_[i].members; ++k) {
+        for (int64_t c = 0; c < call.classes; ++c) {
+          char *const far = home + k * view.member + c * view.klass, *const near = copy + k * port.member +
+                                                                                   c * port.klass;
+          __builtin_memcpy(outward ? far : near, outward ? near : far, (end - begin) * view.row[2]);
+        }
+      }
+    }
+  }
+
   template <bool kOutward>
   void move_tile(const Staging& staging) const {
     const View& view = call.operands[staging.operand];
@@ -166,7 +227,7 @@ class Worker {
     const int row_count = rows;
     for (int64_t run = 0; run < staging.runs; ++run) {
       for (int64_t first = 0; first < staging.length; first += kLanes) {
-        const int columns = int(staging.length - first < kLanes ? staging.length - first : kLanes);
+        const int columns = int(least(staging.length - first, kLanes));
         char* const corner = address(view) + run * staging.run_step + first * staging.step;
         Vec* const scratch = staging.tile + run * staging.length + first;
         Vec tile[kLanes];

@@ -3,17 +3,9 @@
 
 namespace uq {
 
-// Two resident blocks leave a thread 128 registers. The ops with the most state would spill in those.
-template <class Op, Access kAccess>
-UQ_HOST_FN constexpr int resident_blocks() {
-  const int state = Op::kRowSlots + Op::kMemberSlots * Op::kTallies;
-  const int room = kAccess == Access::kStrided4 ? 5 : 3;
-  return state > room || Op::kMemberSlots > 6 ? 1 : 2;
-}
-
+// The 1 grants every register; left to itself, the compiler stops at 128 and spills.
 template <class Op, Access kAccess, bool kBackward>
-__global__ void __launch_bounds__(kMostThreads, (resident_blocks<Op, kAccess>()))
-    kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMostThreads, 1) kernel(const __grid_constant__ Params params) {
   run_block<Op, kAccess, kBackward>(params);
 }
 

@@ -175,6 +175,12 @@ class GpuRow {
     return compute();
   }
 
+  UQ_FN void keep(const At&, int, Pack) const {}
+  template <class Compute>
+  UQ_FN Pack reuse(const At&, int, Compute compute) const {
+    return compute();
+  }
+
   // Each block of a split row writes the same value, so that it need only wait for itself. A thread
   // without a row reads the last row's, whatever state they are in, and its results go nowhere.
   UQ_FN void set_slot(int slot, float value) const {

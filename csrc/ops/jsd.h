@@ -45,11 +45,11 @@ struct Ensemble {
   Members members;
   Softmax<Row> softmax;
 
-  // Each member saves its Distribution, its weight, and its KL to the mean.
+  // Each member saves its Distribution, its weight, and the baseline of its slopes.
   static constexpr int kSlots = kSlotsOf<Distribution> + 2;
   UQ_FN auto distribution(int k) const { return restore<Distribution>(row, k * kSlots); }
   UQ_FN static int weight_slot(int k) { return k * kSlots + kSlots - 2; }
-  UQ_FN static int divergence_slot(int k) { return k * kSlots + kSlots - 1; }
+  UQ_FN static int baseline_slot(int k) { return k * kSlots + kSlots - 1; }
 
   template <class At>
   UQ_FN auto mass(const At& at, int k) const {
@@ -59,7 +59,8 @@ struct Ensemble {
   template <class At>
   UQ_FN Pack mean_probability(const At& at) const {
     return sum_members<Pack>(members.count(), [&](int k) {
-      return row.remember(k, mass(at, k)) * (row.slot(weight_slot(k)) * distribution(k).inverse_sum);
+      return row.remember(k, [&] { return row.reuse(at, k, mass(at, k)); }) *
+             (row.slot(weight_slot(k)) * distribution(k).inverse_sum);
     });
   }
 
@@ -93,22 +94,26 @@ struct Ensemble {
     divergence.finish();
     Compensated<Scalar> total;
     for (int k = 0; k < members.count(); ++k) {
-      row.set_slot(divergence_slot(k), divergence[k]);
+      const Scalar sum_ratio = distribution(0).inverse_sum / distribution(k).inverse_sum;
+      row.set_slot(baseline_slot(k), divergence[k] + coarse_log(sum_ratio));
       total.add(row.slot(weight_slot(k)) * divergence[k]);
     }
     return max(0.0f, total.value());
   }
 
-  // `add_slopes(at, k, x, slope)` adds any further centred slopes by the member's probabilities.
+  // The JSD's slope by p is ln(p / mean) less the member's KL. Splitting that logarithm leaves one for each
+  // class; taking the mean in units of the first member's peak keeps both parts small where p is not.
+  // `add_slopes(at, k, x, slope)` adds any further centred slopes.
   template <class AddSlopes>
   UQ_FN void backward(Scalar by_divergence, AddSlopes add_slopes) {
+    const Scalar unit = 1.0f / distribution(0).inverse_sum;
     row.sweep([&](const auto& at) {
-      const Pack inverse_mean = reciprocal(max(kTiny, mean_probability(at)));
+      const Pack log_mean = coarse_log(mean_probability(at) * unit + kTiny);
       for (int k = 0; k < members.count(); ++k) {
         const auto d = distribution(k);
         const Pack x = at.load(members.stream(k), k), own_mass = row.recall(k, mass(at, k));
-        const Pack log_ratio = coarse_log(own_mass * d.inverse_sum * inverse_mean + kTiny);
-        const Pack slope = add_slopes(at, k, x, by_divergence * (log_ratio - row.slot(divergence_slot(k))));
+        const Pack centred = (softmax.exponent(x, d.peak) * kLn2 - log_mean) - row.slot(baseline_slot(k));
+        const Pack slope = add_slopes(at, k, x, by_divergence * centred);
         members.store_gradient(at, k, softmax.by_input(x, own_mass, d, row.slot(weight_slot(k)), slope));
       }
     });

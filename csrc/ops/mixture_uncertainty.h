@@ -47,7 +47,8 @@ struct MixtureUncertainty : EvidenceOp {
   UQ_FN static auto mean_probability(Row& row, const Heads<Row, true>& heads, const At& at) {
     return sum_members<typename Row::Pack>(row.call.members, [&](int k) {
       const auto head = restore<Head>(row, head_slot(k));
-      const auto alpha = row.remember(k, [&] { return heads.load(at, k).alpha; });
+      const auto alpha =
+          row.remember(k, [&] { return row.reuse(at, k, [&] { return heads.load(at, k).alpha; }); });
       return alpha * head.inverse_strength * head.weight;
     });
   }
@@ -62,6 +63,7 @@ struct MixtureUncertainty : EvidenceOp {
       row.sweep(
           [&](const auto& at) {
             const auto alpha = heads.load(at, k).alpha;
+            row.keep(at, k, alpha);
             strength.add(at, alpha);
             if (gate.present) gated.add(at, alpha * gate.load(at));
           },

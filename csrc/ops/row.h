@@ -13,7 +13,8 @@
 //   at.index(), at.only(pack, fill)       the lanes' classes; `fill` in lanes past the row's end
 //   row.max(pack)*, row.any(condition)*
 //   Row::Tally                 a sum for each member: clear()*, add(at, k, pack)*, finish()*, [k]
-//   row.remember(k, f), row.recall(k, f)  f(), kept from the first call if the schedule has room
+//   row.remember(k, f), row.recall(k, f)  f(), kept within a step if the schedule has room
+//   row.keep(at, k, pack), row.reuse(at, k, f)       the same from one forward sweep to a later one
 //   row.set_slot(i, value), row.slot(i)   the saved numbers; call row.publish()* between the two
 //   row.contribute(value, weight), row.mean_factor()      the reduction
 #pragma once

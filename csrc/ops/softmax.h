@@ -59,6 +59,7 @@ struct Softmax {
     row.sweep(
         [&](const auto& at) {
           const Pack x = at.load(stream, k), weight = mass(x, d.peak);
+          row.keep(at, k, weight);
           total.add(at, weight);
           moment.add(at, weight * exponent(x, d.peak));
         },

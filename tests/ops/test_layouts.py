@@ -75,6 +75,20 @@ def test_offsets_past_32_bits(backend, call, axis):
     )
 
 
+@every_call
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_classes_a_whole_number_of_pages_apart(call, dtype):
+    """As in images. The CPU copies such rows in bands, and 1,900 is no multiple of a band or a register."""
+    z = logits(2, 3, 7, 2048, dtype=dtype)[..., :1900].permute(0, 3, 1, 2)
+    planes = logits(2, 3, 7, 2048, dtype=dtype).permute(0, 3, 1, 2)
+    for x in (z, planes):
+        tolerance = {"rtol": max(1e-4, 4 * torch.finfo(dtype).eps), "atol": max(1e-4, torch.finfo(dtype).eps)}
+        with uq.use_backend("cpu"):
+            assert_close(
+                outputs_and_gradient(call, x), outputs_and_gradient(call, x.contiguous()), **tolerance
+            )
+
+
 def test_a_lazily_negated_view(backend):
     z = logits(4, 6, device=backend.device)
     assert_close(uq.entropy(torch.complex(z, z).conj().imag), uq.entropy(-z))

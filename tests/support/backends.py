@@ -112,4 +112,6 @@ def activated(backend):
                 return lambda values: launched.append(call) or launch(values)
 
             stack.enter_context(mock.patch.object(kind, "prepare", recording))
+        if backend.device == "cuda":
+            stack.callback(torch.cuda.empty_cache)  # many workers share the card
         yield launched
