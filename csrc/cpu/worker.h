@@ -49,6 +49,11 @@ class Worker {
   bool saw_bad_label = false;
 
   Worker(const Call& call, const OpInfo& op, Direction direction) : call(call), direction(direction) {
+    saved_ = call.saved;
+    if (slots_lie_together()) {
+      for (int64_t& stride : saved_.row) stride *= call.slots;
+      saved_.member = sizeof(float);
+    }
     const int64_t members = op.tallies ? op.members(call) : 0;
     const int registers = registers_for(direction),
               per_step = registers * (direction == Direction::kAlong ? kLanes : 1);
@@ -127,7 +132,7 @@ class Worker {
  private:
   static constexpr int64_t kLargestStagedRow = 1 << 15;
   static constexpr size_t kKeptBytes = 128 << 10;
-  View ports_[kOperands];
+  View ports_[kOperands], saved_;
   Spacing spacings_[kOperands];
   Staging staged_[kOperands];
   Band bands_[kOperands];
@@ -137,6 +142,9 @@ class Worker {
   UQ_FN char* address(const View& view) const {
     return view.data + index[0] * view.row[0] + index[1] * view.row[1] + index[2] * view.row[2];
   }
+
+  // A few slots each run over all the rows. Many such streams would evict each other.
+  UQ_FN bool slots_lie_together() const { return call.slots > 8; }
 
   // Decides how an operand is reached, and returns how many registers of scratch that takes.
   int64_t connect(int operand) {
@@ -185,13 +193,14 @@ class Worker {
   UQ_FN void move_operands(bool outward) {
     for (int i = 0; i < staged_count_; ++i) {
       if (call.writes(staged_[i].operand) != outward) continue;
-      outward ? move_tile<true>(staged_[i]) : move_tile<false>(staged_[i]);
+      move_tile(outward, call.operands[staged_[i].operand], staged_[i]);
     }
     if (outward == call.backward || (outward && team.rank != 0)) return;
-    const Spacing spacing(Dtype::kFloat32, call.saved.row[2]);
     const bool across = direction == Direction::kAcross;
-    char* slot = address(call.saved);
-    for (int i = 0; i < call.slots; ++i, slot += call.saved.member) {
+    if (across && slots_lie_together()) return move_tile(outward, saved_, {0, 1, 0, call.slots, 4, slots});
+    const Spacing spacing(Dtype::kFloat32, saved_.row[2]);
+    char* slot = address(saved_);
+    for (int i = 0; i < call.slots; ++i, slot += saved_.member) {
       if (outward) {
         across ? store(slot, spacing, rows, slots[i]) : store_one(slot, Dtype::kFloat32, slots[i]);
       } else {
@@ -219,9 +228,12 @@ class Worker {
     }
   }
 
+  UQ_FN void move_tile(bool outward, const View& view, const Staging& staging) const {
+    outward ? move_tile<true>(view, staging) : move_tile<false>(view, staging);
+  }
+
   template <bool kOutward>
-  void move_tile(const Staging& staging) const {
-    const View& view = call.operands[staging.operand];
+  void move_tile(const View& view, const Staging& staging) const {
     const Spacing spacing(view.dtype, staging.step);
     const int64_t row_step = view.row[2];
     const int row_count = rows;
@@ -233,6 +245,8 @@ class Worker {
         Vec tile[kLanes];
         UQ_UNROLL
         for (int i = 0; i < kLanes; ++i) {
+          // The processor's own prefetcher does not follow these short runs from tile to tile.
+          __builtin_prefetch(corner + (kLanes + i) * row_step, kOutward, 2);
           if (kOutward) tile[i] = scratch[i < columns ? i : 0];
           if (!kOutward) tile[i] = i < row_count ? load(corner + i * row_step, spacing, columns) : 1.0f;
         }
