@@ -13,6 +13,7 @@ enum class Direction { kAlong, kAcross };
 struct Stream {
   char* data;
   int64_t member, klass;
+  int64_t ahead;  // how far on lies what will be needed next
   Spacing spacing;
 };
 
@@ -47,6 +48,7 @@ struct Step {
   UQ_FN Vecs load(const Stream& s, int64_t k) const {
     const char* const first = s.data + k * s.member + klass * s.klass;
     const auto each = [&](int size, auto read) {
+      prefetch(first + s.ahead, size);
       return Vecs::generate([&](int i) { return read(first + offset(s, i, size)); });
     };
     const auto mode = s.spacing.mode;
@@ -70,6 +72,7 @@ struct Step {
     };
     const auto mode = s.spacing.mode;
     if (UQ_LIKELY(is_whole())) {
+      prefetch(first + s.ahead, 4);
       if (UQ_LIKELY(mode == Spacing::kFloat32)) return each(4, [](char* to, Vec v, int) { write(to, v); });
       if (mode == Spacing::kBfloat16) return each(2, [](char* to, Vec v, int) { write(to, to_bfloat16(v)); });
       if (mode == Spacing::kFloat16) return each(2, [](char* to, Vec v, int) { write(to, to_float16(v)); });
@@ -79,6 +82,12 @@ struct Step {
   }
 
  private:
+  // A sweep that waits for memory does no arithmetic, so each fetches for the next row while it computes.
+  UQ_FN static void prefetch(const char* first, int size) {
+    UQ_UNROLL
+    for (int byte = 0; kAlong && byte < kClasses * size; byte += 64) __builtin_prefetch(first + byte);
+  }
+
   // Whether every lane has memory behind it.
   UQ_FN bool is_whole() const { return kAlong ? count == kClasses : rows == kLanes; }
 

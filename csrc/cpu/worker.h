@@ -87,7 +87,8 @@ class Worker {
 
   UQ_FN Stream open(int operand) const {
     const View& port = ports_[operand];
-    return {address(port), port.member, port.klass, spacings_[operand]};
+    const bool short_rows = call.classes <= kLongestPrefetchedRow;
+    return {address(port), port.member, port.klass, short_rows ? port.row[2] : 4096, spacings_[operand]};
   }
 
   // Runs `pass` on units [begin, end): rows, or tiles of rows within the innermost row axis.
@@ -131,6 +132,7 @@ class Worker {
 
  private:
   static constexpr int64_t kLargestStagedRow = 1 << 15;
+  static constexpr int64_t kLongestPrefetchedRow = 8192;
   static constexpr size_t kKeptBytes = 128 << 10;
   View ports_[kOperands], saved_;
   Spacing spacings_[kOperands];
