@@ -72,6 +72,7 @@ def sources() -> dict[Path, str]:
     notice = "Written by tools/fit_polynomials.py; do not edit."
     cpp = [f"// {notice}", "#pragma once", "", '#include "math/portability.h"', "", "namespace uq {"]
     python = [f'"""{notice}"""', "", "import triton"]
+    python += ["import triton.language as tl  # noqa: F401 (the interpreter refuses a module without it)"]
     for fit in FITS:
         first, *rest = coefficients(fit)
         cpp += ["", f"// {_summary(fit)}", "template <class T>", f"UQ_FN T {fit.name}(T x) {{"]

@@ -16,6 +16,7 @@ from .rows import (
     get,
     get_members,
     load,
+    load_for_each_member,
     load_shared,
     member_sums,
     over_members,
@@ -62,7 +63,7 @@ def load_evidence(x, heads, at, call):
         logit = load(x.logits, at)
         u = logit
     else:
-        logit = load_shared(x.logits, at)
+        logit = load_for_each_member(x.logits, at)
         u = logit * heads.member_scale
     absent = logit == -INFINITY
     if call.activation == "exp":

@@ -7,7 +7,6 @@ ulps. Nothing here depends on which way either goes.
 import triton
 import triton.language as tl
 
-from . import polynomials
 from .polynomials import (
     digamma_above_one,
     digamma_tail,
@@ -17,9 +16,6 @@ from .polynomials import (
     trigamma_above_one,
     trigamma_tail,
 )
-
-# The interpreter refuses a function whose module has not imported the language.
-vars(polynomials).setdefault("tl", tl)
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY = tl.constexpr(float("inf"))

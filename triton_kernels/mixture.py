@@ -82,7 +82,8 @@ def mixture_loss_backward(x, dy, dx, saved, call):
 
 @triton.jit
 def _paired_with_target(alpha, at, call, label):
-    wanted = tl.broadcast_to(tl.where(at.index == label, call.concentration, 1.0), alpha.shape)
+    # Handing α's faults on also hands on its layout, without which each thread may sum the whole tile.
+    wanted = tl.where(alpha == alpha, tl.where(at.index == label, call.concentration, 1.0), alpha)
     if call.reverse:
         return alpha, wanted
     else:

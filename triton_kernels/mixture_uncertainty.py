@@ -74,6 +74,7 @@ def mixture_uncertainty_forward(x, y, saved, call):
     rows = own_rows(call)
     heads, weight = read_heads(x, rows), normalised_weights(x.weights, rows)[0]
     strength, inverse_gated, mean_strength = _measure_heads(x, heads, rows, call, weight)
+    put(y.strength, rows, mean_strength)  # stored any later, it breaks Triton 3.6's layout pass
     inverse_strength = 1.0 / strength
     excess = tl.where(inverse_strength > 1.0, digamma_above_one(strength), digamma_excess(strength))
 
@@ -110,7 +111,6 @@ def mixture_uncertainty_forward(x, y, saved, call):
     put(y.total, rows, total)
     put(y.aleatoric, rows, aleatoric)
     put(y.epistemic, rows, epistemic)
-    put(y.strength, rows, mean_strength)
     put(y.vacuity, rows, heads.prior * call.class_count / mean_strength)
 
 

@@ -1,6 +1,7 @@
 """Written by tools/fit_polynomials.py; do not edit."""
 
 import triton
+import triton.language as tl  # noqa: F401 (the interpreter refuses a module without it)
 
 
 @triton.jit

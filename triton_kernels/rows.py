@@ -20,6 +20,7 @@ class Rows(NamedTuple):
     live: tl.tensor
     member: tl.tensor
     is_member: tl.tensor
+    members: tl.tensor
     lanes: tl.tensor
     classes: tl.tensor
 
@@ -45,11 +46,11 @@ def own_rows(call):
     block, plane = tl.program_id(0) % blocks, tl.program_id(0) // blocks
     outer, middle = (plane // middle_size).to(tl.int64), (plane % middle_size).to(tl.int64)
     inner = block.to(tl.int64) * call.tile_rows + tl.arange(0, call.tile_rows)[None, :, None]
-    member = tl.arange(0, call.tile_members)[:, None, None]
-    is_member = (member == 0) | (member < reveal(call.members))
+    member, members = tl.arange(0, call.tile_members)[:, None, None], reveal(call.members)
+    is_member = (member == 0) | (member < members)
     lanes = tl.arange(0, call.tile_classes)[None, None, :]
     classes = reveal(call.classes) * call.class_multiple
-    return Rows(outer, middle, inner, inner < inner_size, member, is_member, lanes, classes)
+    return Rows(outer, middle, inner, inner < inner_size, member, is_member, members, lanes, classes)
 
 
 @triton.jit
@@ -145,6 +146,18 @@ def store(operand, at, value):
 def load_shared(operand, at):
     """Of an operand that is the same for all members."""
     return _read(_row_start(operand, at.rows) + _class_offset(operand, at.index), at.rows.live & at.in_row)
+
+
+@triton.jit
+def load_for_each_member(operand, at):
+    """A shared operand as a whole tile, for a sweep that loads no other.
+
+    Triton lays values out like the loads they derive from, but heeds only loads that occupy every thread.
+    Without one, it may give each thread all the classes.
+    """
+    pointers = _row_start(operand, at.rows) + _class_offset(operand, at.index)
+    pointers, mask = tl.broadcast(pointers, at.rows.live & at.rows.is_member & at.in_row)
+    return _read(pointers, mask)
 
 
 @triton.jit
@@ -252,6 +265,9 @@ def challenge(leader, step, at, x):
 def normalised_weights(operand, rows):
     """The members' weights over their sum, and the inverse of that sum."""
     weights = get_members(operand, rows)
-    total = over_members(rows, nan_unless(weights >= 0.0, weights))
+    if operand is None:
+        total = get(None, rows, 1.0) * rows.members.to(tl.int32)
+    else:
+        total = over_members(rows, nan_unless(weights >= 0.0, weights))
     inverse = 1.0 / nan_unless(total < INFINITY, total)
     return weights * inverse, inverse

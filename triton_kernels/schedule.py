@@ -15,7 +15,12 @@ _ENOUGH_PROGRAMS = 2048
 # A thread holds this many elements at once, or twice as many in a kernel with few live values.
 _ELEMENTS = 8
 _LIGHT_KERNELS = ("dirichlet_kl", "entropy", "fisher_proxy", "js_divergence", "uncertainty_decomposition")
-_HEAVY_KERNELS = ("dirichlet_pair_kl", "mixture_target_kl", "mixture_uncertainty")
+_HEAVY_KERNELS = (
+    "dirichlet_pair_kl",
+    "mixture_target_kl",
+    "mixture_uncertainty",
+    "uncertainty_decomposition",
+)
 _SUMMED_APART = 4  # rows or members a thread, where it keeps running sums for each
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from uqkernels.triton_kernels.rows import Tile
 
@@ -28,6 +30,23 @@ class Planted(NamedTuple):
         if self.fault == "spill":
             width, options = (8192, {"waves_per_eu": 8}) if torch.version.hip else (2048, {"maxnreg": 32})
         _sum[(1,)](torch.zeros(8), torch.zeros(8), 3, self.fault, width, num_warps=1, **options)
+
+
+@gluon.jit
+def _fill(x, down: gl.constexpr, along: gl.constexpr):
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [down, along], [1, 1], [1, 0])
+    index = gl.arange(0, 128, gl.SliceLayout(0, layout))[None, :]
+    gl.store(x + index, index)
+
+
+class LaidOut(NamedTuple):
+    """One row of 128, with a warp's lanes dealt to the two axes by hand."""
+
+    down: int
+    along: int
+
+    def run(self):
+        _fill[(1,)](torch.zeros(128, dtype=torch.int32), *self, num_warps=1)
 
 
 @triton.jit

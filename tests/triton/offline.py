@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 import uqkernels
 from bench import sass
+from tests.triton.layouts import refuse_replicated_tiles
 from uqkernels.backends.triton import TritonBackend
 from uqkernels.ops import plans
 
@@ -108,8 +109,26 @@ def inspect(kernel):
     return Code(kernel.name, registers, instructions, bool(spills or stack), bool(float64), bool(wide))
 
 
+def checking_layouts(target):
+    """Stops a compilation before LLVM, where a replicated tile would take minutes."""
+    backend = type(triton.compiler.make_backend(TARGETS[target]))
+    add_stages = backend.add_stages
+
+    def add_checked_stages(self, stages, *arguments):
+        add_stages(self, stages, *arguments)
+        lower = stages["llir"]
+
+        def checked(module, metadata):
+            refuse_replicated_tiles(str(module))
+            return lower(module, metadata)
+
+        stages["llir"] = checked
+
+    return mock.patch.object(backend, "add_stages", add_checked_stages)
+
+
 def compiled(target, workload):
-    with recording(target) as launches:
+    with recording(target) as launches, checking_layouts(target):
         workload.run()
     return [inspect(kernel) for kernel, _ in launches]
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from tests.triton import offline
-from tests.triton.faults import Planted
+from tests.triton.faults import LaidOut, Planted
+from tests.triton.layouts import ReplicatedTile
 from tests.triton.workloads import KERNELS, SHAPES, Shape, Workload
 from uqkernels.backends import kernels
 
@@ -75,6 +76,12 @@ def test_the_audit_finds_planted_faults(in_compiler, target, fault, expected):
     (code,) = in_compiler(offline.compiled, target, Planted(fault))
     assert findings(code, aligned=True) == expected
     assert "bloated" in findings(code._replace(instructions=code.instructions * 1000), aligned=True)
+
+
+def test_the_audit_refuses_a_replicated_tile(in_compiler):
+    assert in_compiler(offline.compiled, "sm_90", LaidOut(down=1, along=32))
+    with pytest.raises(ReplicatedTile, match="each of 32 threads holds 128 of"):
+        in_compiler(offline.compiled, "sm_90", LaidOut(down=32, along=1))
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
