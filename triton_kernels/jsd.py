@@ -52,12 +52,6 @@ def entropy_backward(x, dy, dx, saved, call):
 
 
 @triton.jit
-def _baseline_shift(rows, inverse_sum):
-    """What C++ adds to a member's KL before saving it: the log of its sum over the first member's."""
-    return log(over_members(rows, tl.where(rows.member == 0, inverse_sum, 0.0)) / inverse_sum)
-
-
-@triton.jit
 def _measure_ensemble(x, probs, saved, rows, call, weight):
     """The members' mean entropy, and their JSD summed from terms none of which is negative."""
     sharpness = inverse_temperature(x)
@@ -70,16 +64,14 @@ def _measure_ensemble(x, probs, saved, rows, call, weight):
         divergence = add(divergence, at, mean * phi(p * (1.0 / at_least(mean, TINY))))
         store_shared(probs, at, mean)
     peak, inverse_sum, mean_exponent = distribution
-    baseline = divergence.value + _baseline_shift(rows, inverse_sum)
-    save_members(saved, rows, 0, (peak, inverse_sum, mean_exponent, weight, baseline))
+    save_members(saved, rows, 0, (peak, inverse_sum, mean_exponent, weight, divergence.value))
     return over_members(rows, weight * entropy), at_least(over_members(rows, weight * divergence.value), 0.0)
 
 
 @triton.jit
 def _restore_ensemble(saved, rows):
     """Each member's Distribution, its weight, and its KL to the mean."""
-    peak, inverse_sum, mean_exponent, weight, baseline = restore_members(saved, rows, 0, 5)
-    divergence = baseline - _baseline_shift(rows, inverse_sum)
+    peak, inverse_sum, mean_exponent, weight, divergence = restore_members(saved, rows, 0, 5)
     return Distribution(peak, inverse_sum, mean_exponent), weight, divergence
 
 

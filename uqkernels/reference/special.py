@@ -51,7 +51,7 @@ def safe_log(x: Tensor) -> Tensor:
 
 
 def shannon_entropy(p: Tensor) -> Tensor:
-    return -(p * safe_log(p)).sum(-1)
+    return never_negative(-(p * safe_log(p)).sum(-1))
 
 
 def categorical_kl(p: Tensor, q: Tensor) -> Tensor:
