@@ -96,5 +96,6 @@ def compiler_options(kernel: str, schedule: Schedule, amd: bool) -> dict[str, in
     if amd:  # its warps are twice as wide
         return {"num_warps": schedule.warps // 2, "num_stages": 1}
     # Given no limit, NVIDIA's assembler spills a few registers to get down to 128; given one, it uses more.
-    crowded = kernel in _HEAVY_KERNELS or schedule.members > _SUMMED_APART
+    measures_norms = kernel in ("fisher8_loss", "fisher_precondition")  # these spill at 64 on Triton 3.6
+    crowded = kernel in _HEAVY_KERNELS or measures_norms or schedule.members > _SUMMED_APART
     return {"num_warps": schedule.warps, "num_stages": 1, **({"maxnreg": 255} if crowded else {})}
