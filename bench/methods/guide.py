@@ -17,6 +17,7 @@ from bench.methods.features import resnet18_features
 from bench.methods.guide_images import (
     FEATURE_DIM,
     AugmentedBatches,
+    deeper_backbone,
     normalize,
     refinement_block,
     small_backbone,
@@ -92,7 +93,8 @@ def remedies(args: argparse.Namespace, seed: int) -> Problem:
 def scratch(args: argparse.Namespace, seed: int) -> Problem:
     images, labels = _images(args, "train_lt100")
     train, val = ((images[part], labels[part]) for part in stratified_split(labels, seed=seed))
-    return _from_scratch(args, train, val, _images(args, "test"))
+    problem = _from_scratch(args, train, val, _images(args, "test"))
+    return replace(problem, backbone=deeper_backbone, epochs=args.epochs or 45)
 
 
 def full_recipe(args: argparse.Namespace, seed: int) -> Problem:

@@ -48,5 +48,17 @@ def small_backbone() -> nn.Module:
     )
 
 
+def deeper_backbone() -> nn.Module:
+    """Seven convolutions, to the same maps."""
+    return InBfloat16(
+        *conv_norm(3, 32, stride=2),
+        nn.ReLU(inplace=True),
+        ResidualBlock(32),
+        ResidualBlock(32, FEATURE_DIM, stride=2),
+        ResidualBlock(FEATURE_DIM),
+        nn.MaxPool2d(2),
+    )
+
+
 def refinement_block(channels: int) -> nn.Module:
     return InBfloat16(ResidualBlock(channels))
