@@ -1,0 +1,79 @@
+"""Fisher8's signals for a batch that is spread over several processes.
+
+Each rank's kernel scales its own points to unit norm, however large they are. What remains is one factor for
+each norm, this rank's norm over that of all ranks, so only the norms travel.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import reference
+from ..backends import kernels
+from .dispatch import run
+
+
+class HandOn(torch.autograd.Function):
+    """The `loss`, whose gradients by `mean` and `log_var` are the two signals."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, mean: Tensor, log_var: Tensor, *signals: Tensor) -> Tensor:
+        ctx.save_for_backward(*signals)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        for_mean, for_log_var = ctx.saved_tensors
+        return None, for_mean * upstream, for_log_var * upstream, None, None
+
+
+def pooled_signals(
+    mean: Tensor,
+    log_var: Tensor,
+    target: Tensor,
+    mask: Tensor | None,
+    output_dim: int | None,
+    normalize: str,
+    group: "dist.ProcessGroup",
+) -> list[Tensor]:
+    """This rank's part of the whole batch's signals, times the number of ranks."""
+    signals = run(kernels.FISHER_PRECONDITION, (mean, log_var, target, mask), (output_dim, normalize))
+    ranks = dist.get_world_size(group)
+    if normalize != "batch":
+        return [signal.mul_(ranks) for signal in signals]
+
+    def by_norm(x: Tensor) -> Tensor:
+        return x.unsqueeze(0) if output_dim is None else x.movedim(output_dim, 0)
+
+    inputs = [by_norm(x) for x in (mean, log_var, target)]
+    own = torch.stack([_log_norms(by_norm(signal), which, inputs) for which, signal in enumerate(signals)])
+    log_norms = [torch.empty_like(own) for _ in range(ranks)]
+    dist.all_gather(log_norms, own, group)
+    shares = (2 * torch.stack(log_norms)).softmax(0)[dist.get_rank(group)].sqrt()
+    for signal, share in zip(signals, ranks * shares, strict=True):
+        by_norm(signal).mul_(share.to(signal.dtype).reshape([-1] + [1] * (inputs[0].dim() - 1)))
+        if mask is not None:
+            signal.masked_fill_(~mask, 0)  # a NaN on another rank spoils only the points that count
+    return list(signals)
+
+
+def _log_norms(unit: Tensor, which: int, inputs: list[Tensor]) -> Tensor:
+    """ln of the norms by which the kernel divided signal `which` to get `unit`; the first axis lists them.
+
+    Any point's raw signal over its normalised one is that norm. The largest point gives it best, and float64
+    holds it where float32 would overflow. A zero norm gets a finite logarithm whose exponential is 0.
+    """
+    nothing = unit.new_full(unit.shape[:1], -1e4, dtype=torch.float64)
+    if unit.numel() == 0:
+        return nothing
+    largest, position = unit.abs().reshape(len(unit), -1).max(1)
+    index = []
+    for size in reversed(unit.shape[1:]):
+        index.append(position % size)
+        position = position // size
+    point = (torch.arange(len(unit), device=unit.device), *reversed(index))
+    mean, log_var, target = (x[point].double() for x in inputs)
+    raw = reference.fisher_precondition(mean, log_var, target, None, normalize="none")[which]
+    return torch.where(largest == 0, nothing, (raw.abs().log() - largest.double().log()).maximum(nothing))
