@@ -31,12 +31,14 @@ __all__ = [
     "mixture_loss",
     "mixture_target_kl",
     "mixture_uncertainty",
+    "nn",
+    "plot",
     "uncertainty_decomposition",
     "use_backend",
 ]
 
 if TYPE_CHECKING:
-    from . import methods, metrics
+    from . import methods, metrics, nn, plot
     from .methods import fit
 else:
 
@@ -44,6 +46,6 @@ else:
         """The layers above the ops load on first use, to keep the import quick."""
         if name == "fit":
             return importlib.import_module(".methods", __name__).fit
-        if name in ("methods", "metrics"):
+        if name in ("methods", "metrics", "nn", "plot"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

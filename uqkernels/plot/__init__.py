@@ -1,0 +1,11 @@
+"""Pictures of uncertainty, drawn with matplotlib (the `plot` extra).
+
+Each function takes tensors on any device, arrays or lists. It draws on `ax`, or else on a new pyplot figure,
+and returns the axes.
+"""
+
+from uqkernels.plot.classification import reliability_diagram, risk_coverage, score_histograms
+from uqkernels.plot.images import uncertainty_map
+from uqkernels.plot.regression import regression_bands
+
+__all__ = ["regression_bands", "reliability_diagram", "risk_coverage", "score_histograms", "uncertainty_map"]

@@ -1,0 +1,28 @@
+"""What the plots share: their axes and their checked inputs."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uqkernels._extras import require
+from uqkernels.metrics._inputs import Values, as_array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def axes_or_new(ax: "Axes | None") -> "Axes":
+    if ax is not None:
+        return ax
+    return require("matplotlib.pyplot", "matplotlib", "uqkernels.plot").subplots(layout="constrained")[1]
+
+
+def finite_array(name: str, values: Values, *, log: bool = False) -> NDArray[np.float64]:
+    """Values that have a place on a linear axis, or on a `log` one; matplotlib would drop the rest."""
+    array = as_array(name, values)
+    if np.isinf(array).any():
+        raise ValueError(f"{name} holds infinite values")
+    if log and array.min() <= 0:
+        raise ValueError(f"{name} must be positive with log=True, got {array.min():g}")
+    return array

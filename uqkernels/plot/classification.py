@@ -1,0 +1,86 @@
+"""Calibration, the detection of unfamiliar inputs, and selective prediction."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from uqkernels import metrics
+from uqkernels.metrics._inputs import Values
+from uqkernels.metrics.classification import _rows_and_labels
+from uqkernels.plot._axes import axes_or_new, finite_array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def reliability_diagram(
+    probs: Values, target: Values, *, bins: int = 15, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Accuracy against mean confidence in each bin of `metrics.ece`; a dot's area grows with its inputs.
+
+    `probs` is `[..., C]` and `target` holds class indices. Reuse `ax` to compare models.
+    """
+    error = metrics.ece(probs, target, bins)
+    rows, labels = _rows_and_labels(probs, target)
+    confidence, correct = rows.max(axis=1), rows.argmax(axis=1) == labels
+    _, bin_of_row, sizes = np.unique(np.ceil(confidence * bins), return_inverse=True, return_counts=True)
+    x, y = (np.bincount(bin_of_row, weights=values) / sizes for values in (confidence, correct))
+
+    ax = axes_or_new(ax)
+    ax.axline((0, 0), slope=1, color="0.6", linestyle="--", linewidth=1, zorder=1)
+    (line,) = ax.plot(x, y, linewidth=1.2, label=_named(label, f"ECE {error:.3f}"))
+    ax.scatter(x, y, s=10 + 400 * sizes / sizes.sum(), color=line.get_color(), alpha=0.7, clip_on=False)
+    ax.set(xlim=(0, 1.03), ylim=(-0.03, 1.03), xlabel="confidence", ylabel="accuracy")
+    ax.legend(loc="upper left")
+    return ax
+
+
+def score_histograms(
+    in_distribution: Values,
+    out_of_distribution: Values,
+    *,
+    bins: int = 40,
+    log: bool = False,
+    score_name: str = "score",
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """A score's spread over familiar and unfamiliar inputs, as shares of each group in common bins.
+
+    `log` spaces the bins logarithmically, which suits `strength`, `vacuity` and `epistemic`.
+    """
+    if not isinstance(bins, int) or bins < 1:
+        raise ValueError(f"bins must be a positive integer, got {bins!r}")
+    groups = {
+        "in distribution": finite_array("in_distribution", in_distribution, log=log).ravel(),
+        "out of distribution": finite_array("out_of_distribution", out_of_distribution, log=log).ravel(),
+    }
+    if log:
+        groups = {name: np.log(scores) for name, scores in groups.items()}
+    edges = np.histogram_bin_edges(np.concatenate(list(groups.values())), bins)
+
+    ax = axes_or_new(ax)
+    for name, scores in groups.items():
+        shares = np.histogram(scores, edges)[0] / len(scores)
+        ax.stairs(shares, np.exp(edges) if log else edges, fill=True, alpha=0.6, label=name)
+    ax.set(xscale="log" if log else "linear", xlabel=score_name, ylabel="share of the group")
+    ax.legend()
+    return ax
+
+
+def risk_coverage(
+    confidence: Values, correct: Values, *, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The error rate among the most confident share of the inputs: the curve of `metrics.risk_coverage`.
+
+    Negate a score that rises with uncertainty. Reuse `ax` to compare scores.
+    """
+    curve = metrics.risk_coverage(confidence, correct)
+    ax = axes_or_new(ax)
+    ax.plot(curve.coverage, curve.risk, label=_named(label, f"area {curve.area:.4f}"))
+    ax.set(xlim=(0, 1), xlabel="coverage", ylabel="error rate")
+    ax.legend(loc="upper left")
+    return ax
+
+
+def _named(label: str | None, figure: str) -> str:
+    return figure if label is None else f"{label}, {figure}"
