@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from torch.distributions import kl
 
 from tests.support.backends import BACKENDS, REFERENCE, activated
 
@@ -29,6 +30,13 @@ def backend(request):
     with activated(request.param) as launched:
         yield request.param
     assert launched or request.param is REFERENCE or request.node.was_skipped
+
+
+@pytest.fixture
+def private_kl_registry(monkeypatch):
+    """Keeps a test's `register_kl` from reaching the other tests."""
+    monkeypatch.setattr(kl, "_KL_REGISTRY", dict(kl._KL_REGISTRY))
+    monkeypatch.setattr(kl, "_KL_MEMOIZE", {})
 
 
 @pytest.hookimpl(wrapper=True)
