@@ -1,7 +1,9 @@
 """The demo, the doctor, and the benchmark's memory meter."""
 
 import re
+import sys
 
+import pytest
 import torch
 
 from bench import measure
@@ -9,14 +11,34 @@ from uqkernels import __main__ as cli
 from uqkernels.backends import native, selection
 
 
-def test_the_demo_trains_on_the_simd_kernels(capsys):
+def test_the_demo_trains_on_the_simd_kernels(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     assert cli.main(["demo"]) == 0
+    assert (tmp_path / "uqkernels-demo.png").read_bytes().startswith(b"\x89PNG")
     text = capsys.readouterr().out
     assert re.match(r"Backend: cpu \((avx512|avx2|baseline)", text)
     results = re.findall(r"accuracy on digits 0-6: ([\d.]+)%; AUROC of .* 7-9: ([\d.]+)%", text)
     assert len(results) == 3
     assert all(float(accuracy) > 95 and float(auroc) > 85 for accuracy, auroc in results)
     assert re.search(r"is 153\.00 in float64\n.* gives (?!153\.0).* and uqkernels 153\.00", text)
+
+
+@pytest.mark.parametrize(("name", "message"), [("figure.txt", "must end in"), ("gone/a.png", "not a folder")])
+def test_the_demo_refuses_a_bad_path_before_training(capsys, tmp_path, name, message):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["demo", "--figure", str(tmp_path / name)])
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert not printed.out
+
+
+def test_the_demo_says_why_it_saved_no_figure(monkeypatch, tmp_path):
+    from uqkernels.demo import figure
+
+    monkeypatch.setattr(figure, "PANELS", {})
+    assert re.match("not saved: .*No such file", figure.save(tmp_path / "gone" / "a.png"))
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert re.match("not saved: .*pip install matplotlib", figure.save(tmp_path / "a.png"))
 
 
 def test_the_doctor_checks_what_works_and_explains_what_does_not(capsys, monkeypatch):

@@ -1,6 +1,7 @@
 """Three digit classifiers in plain training loops: the ops are all that they take from uqkernels."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +36,16 @@ def _report(score: str, predict: Callable[[Tensor], tuple[Tensor, Tensor]]) -> l
     return [f"accuracy on digits 0-6: {accuracy:.1%}; AUROC of {score} on the unseen 7-9: {auroc:.1%}"]
 
 
-def evidential() -> list[str]:
+@cache
+def evidential_model() -> nn.Module:
     torch.manual_seed(0)
     model = _network(KNOWN_DIGITS)
     _train(model, lambda x, y: uq.evidential_loss(model(x), y))
+    return model
+
+
+def evidential() -> list[str]:
+    model = evidential_model()
 
     def predict(x: Tensor) -> tuple[Tensor, Tensor]:
         result = uq.dirichlet_uncertainty(model(x))

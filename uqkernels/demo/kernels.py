@@ -10,7 +10,7 @@ from torch.distributions import Dirichlet, kl_divergence
 import uqkernels as uq
 
 
-def _stock_kl(alpha: Tensor) -> Tensor:
+def stock_kl(alpha: Tensor) -> Tensor:
     return kl_divergence(Dirichlet(alpha), Dirichlet(alpha.new_ones(alpha.shape[-1])))
 
 
@@ -20,14 +20,14 @@ def speed() -> list[str]:
     def seconds(kl: Callable[[Tensor], Tensor]) -> float:
         return min(timeit.repeat(lambda: torch.autograd.grad(kl(alpha).sum(), alpha), number=1, repeat=10))
 
-    stock, fused = seconds(_stock_kl), seconds(uq.dirichlet_kl)
+    stock, fused = seconds(stock_kl), seconds(uq.dirichlet_kl)
     times = f"torch.distributions {1e3 * stock:.2f} ms, uqkernels {1e3 * fused:.2f} ms"
     return [f"4096 x 100, forward and backward: {times} ({stock / fused:.1f}x)"]
 
 
 def accuracy() -> list[str]:
     alpha = torch.tensor([20.0] + [0.0] * 9).exp() + 1
-    exact, stock, fused = _stock_kl(alpha.double()), _stock_kl(alpha), uq.dirichlet_kl(alpha)
+    exact, stock, fused = stock_kl(alpha.double()), stock_kl(alpha), uq.dirichlet_kl(alpha)
     return [
         f"ten classes, one logit at 20: the KL is {exact:.2f} in float64",
         f"in float32, torch.distributions gives {stock:.2f} and uqkernels {fused:.2f}",

@@ -1,9 +1,11 @@
 """Runs the demo's parts in turn."""
 
+from pathlib import Path
+
 import torch
 
 from uqkernels.backends import selection
-from uqkernels.demo import classifiers, etn, fisher8, gem, guide, kernels
+from uqkernels.demo import classifiers, etn, figure, fisher8, gem, guide, kernels
 
 PARTS = {
     "Evidential classifier": classifiers.evidential,
@@ -18,9 +20,10 @@ PARTS = {
 }
 
 
-def main() -> None:
+def main(figure_path: Path) -> None:
     backend = selection.resolve(selection.pick.name, torch.device("cpu"))
     print("Backend:", "reference" if backend is None else f"{backend.name} ({backend.describe()})")
     for title, part in PARTS.items():
         print(f"\n{title}", flush=True)
         print(*(f"  {line}" for line in part()), sep="\n")
+    print(f"\nFigure\n  {figure.save(figure_path)}")
