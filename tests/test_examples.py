@@ -1,0 +1,45 @@
+"""The examples of the ops; those of the methods are tested beside the methods."""
+
+import math
+import runpy
+from pathlib import Path
+
+import torch
+from torch.distributions import Categorical
+from torch.testing import assert_close
+
+
+def run(example):
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / example))
+
+
+def test_segmentation(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    names = run("segmentation.py")
+    names["plt"].close(names["figure"])
+    accuracy, on_errors, on_unseen = (
+        float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()
+    )
+    assert accuracy > 0.97
+    assert on_errors > 0.9
+    assert on_unseen < 0.5  # the failure that the example and docs/scores.md describe
+    assert (tmp_path / "segmentation.png").stat().st_size > 10_000
+
+
+def test_token_uncertainty(capsys):
+    names = run("token_uncertainty.py")
+    rows = [line.rsplit(maxsplit=3) for line in capsys.readouterr().out.splitlines()[1:]]
+    printed = torch.tensor([[float(number) for number in row[1:]] for row in rows])
+    p, q = (Categorical(logits=names[model].double()) for model in ("small", "large"))
+    jsd = Categorical((p.probs + q.probs) / 2).entropy() - (p.entropy() + q.entropy()) / 2
+    assert_close(printed, torch.stack([p.entropy(), q.entropy(), jsd], 1).float(), rtol=0, atol=1e-3)
+    assert 0 < jsd.mean() < math.log(2) / 4
+    assert printed[[row[0] for row in rows].index("'el'")].max() < 0.1  # after "Eiff", both are sure
+
+
+def test_mc_dropout():
+    results = run("mc_dropout.py")["results"]
+    known, blended, unseen = (results[name] for name in ("known", "blended", "unseen"))
+    assert 0 < 4 * known.epistemic.mean() < unseen.epistemic.mean()
+    assert 0 < 4 * known.aleatoric.mean() < blended.aleatoric.mean()
