@@ -5,10 +5,22 @@ from pathlib import Path
 
 import pytest
 
+from tests.compat.compare import needs_torch_uncertainty
+
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/ops.md", "docs/install.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/ops.md",
+        "docs/install.md",
+        "docs/modules.md",
+        pytest.param("docs/migrating.md", marks=needs_torch_uncertainty),
+    ],
+)
+@pytest.mark.usefixtures("private_kl_registry")
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
