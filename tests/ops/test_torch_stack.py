@@ -1,5 +1,8 @@
 """The ops under torch's compiler, exporter and transforms. These also pin every private call we make."""
 
+import copy
+import io
+import pickle
 import weakref
 
 import pytest
@@ -19,6 +22,7 @@ from tests.support.calls import (
     tensors_of,
     total_of,
 )
+from tests.support.concurrency import in_forked_worker, in_threads
 
 Z = logits(6, 3, 5)
 
@@ -83,20 +87,30 @@ def test_inductor_keeps_the_layouts_that_the_ops_promise():
     assert_close(outputs_and_gradient(torch.compile(call, fullgraph=True), Z), outputs_and_gradient(call, Z))
 
 
-@pytest.mark.parametrize(("wrap", "graphs"), [(float, 2), (torch.tensor, 1)])
-@pytest.mark.parametrize("name", ["cpu", "reference"])
-def test_annealing_does_not_recompile(name, wrap, graphs):
+@pytest.mark.parametrize(
+    ("name", "wrap", "dynamic", "graphs"),
+    [
+        ("cpu", float, None, 2),
+        ("cpu", torch.tensor, True, 1),
+        ("reference", float, None, 2),
+        ("reference", torch.tensor, None, 1),
+    ],
+)
+def test_annealing_does_not_recompile(name, wrap, dynamic, graphs):
     def call(z, weight, temperature):
         loss = uq.evidential_loss(z[:, 0], torch.arange(6) % 5, kl_weight=weight)
+        if name == "cpu":  # the reference takes long to trace, and handles its scalars in one place
+            loss += uq.mixture_loss(z, None, torch.arange(6) % 5, kl_weight=weight, member_dim=1)
+            loss += uq.js_divergence(z[:, 0], z[:, 1], temperature=temperature)
+            loss += uq.uncertainty_decomposition(z, temperature=temperature, member_dim=1).epistemic.sum()
         return loss + uq.entropy(z, temperature=temperature).sum()
 
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(call, backend=counter, fullgraph=True)
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True, dynamic=dynamic)
     with uq.use_backend(name):
-        for weight in (0.0, 0.1, 0.2, 0.0, 0.7):
+        for step, weight in enumerate((0.0, 0.1, 0.2, 0.0, 0.7)):
             arguments = (Z, wrap(weight), wrap(weight + 1))
-            assert_close(compiled(*arguments), call(*arguments))
-    assert counter.frame_count <= graphs
+            with torch.compiler.set_stance("default" if step < graphs else "fail_on_recompile"):
+                assert_close(compiled(*arguments), call(*arguments))
 
 
 @every_call
@@ -104,6 +118,20 @@ def test_export_keeps_the_gradients(call):
     program = torch.export.export(Model(call), (Z,))
     assert "uqkernels" in str(program.graph)
     assert_close(outputs_and_gradient(program.module(), 2 * Z), outputs_and_gradient(call, 2 * Z))
+
+
+def test_an_exported_file_serves_other_batch_sizes():
+    def call(z):
+        return [each(z) for each in CALLS.values()]
+
+    def run(module, z):
+        return outputs_and_gradient(lambda z: [x for result in module(z) for x in tensors_of(result)], z)
+
+    file, other = io.BytesIO(), logits(9, 3, 5)
+    torch.export.save(
+        torch.export.export(Model(call), (Z,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]), file
+    )
+    assert_close(run(torch.export.load(file).module(), other), run(call, other))
 
 
 @every_differentiable_call
@@ -146,6 +174,52 @@ def test_autocast_and_inference_mode_change_nothing(call, name):
         wanted = tensors_of(call(Z))
         with torch.autocast("cpu"), torch.inference_mode():
             assert_close(tensors_of(call(Z)), wanted, rtol=0, atol=0)
+
+
+@every_differentiable_call
+def test_reentrant_checkpointing(call):
+    z = Z.clone().requires_grad_()
+    checkpoint(lambda z: total_of(call(z)), z, use_reentrant=True).backward()
+    assert_close(z.grad, outputs_and_gradient(call, Z)[1], rtol=0, atol=0)
+
+
+@every_differentiable_call
+def test_a_grad_scaler_skips_an_overflow_and_is_otherwise_invisible(call):
+    def step(scale):
+        z = Z.clone().requires_grad_()
+        scaler, optimizer = torch.amp.GradScaler("cpu", scale), torch.optim.SGD([z], lr=1)
+        with torch.autocast("cpu", torch.float16):
+            total = total_of(call(z @ torch.eye(5)))
+        scaler.scale(total).backward()
+        scaler.step(optimizer)
+        return Z - z.detach()
+
+    assert_close(step(16.0), outputs_and_gradient(call, Z.half())[1].float(), rtol=1e-2, atol=1e-2)
+    assert not step(2.0**40).any()
+
+
+def test_threads_share_plans_but_neither_memory_nor_their_backend():
+    def on(backend, z):
+        with uq.use_backend(backend):
+            return [outputs_and_gradient(call, z) for call in CALLS.values()]
+
+    z = logits(301, 3, 37)  # a shape of its own, so that the threads also race to make the plans
+    jobs = [("cpu", z), ("cpu", -z), ("cpu", z / 2), ("reference", Z)]
+    assert_close(in_threads(on, jobs), [on(*job) for job in jobs], rtol=0, atol=0)
+
+
+def test_a_forked_worker_runs_the_ops_after_openmp_has():
+    """Forward only: torch itself may refuse a backward pass after a fork."""
+    z = logits(2048, 3, 37)
+    results = in_forked_worker(lambda: [tensors_of(call(z)) for call in CALLS.values()])
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_results_and_functions_can_be_copied(clone):
+    for call in CALLS.values():
+        assert_close(tensors_of(clone(call(Z))), tensors_of(call(Z)))
+    assert_close(clone(Model(uq.entropy))(Z), uq.entropy(Z))
 
 
 @every_call
