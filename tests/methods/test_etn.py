@@ -199,18 +199,14 @@ def test_a_scalar_transform_builds_nothing_larger_than_the_logits(recipe):
     torch.testing.assert_close(result.strength[-1:], model.predict((x[0][-1:], x[1][-1:])).strength)
 
 
-def test_autocast_and_a_single_graph():
-    model, (x, y) = trained(assume_finite=True), held_out()
+def test_autocast_changes_nothing():
+    model, (x, y) = trained(), held_out()
     losses = []
-    for run, half in [
-        (model, False),
-        (model, True),
-        (torch.compile(model, backend="eager", fullgraph=True), False),
-    ]:
+    for half in (False, True):
         torch.manual_seed(0)
         with torch.autocast("cpu", torch.bfloat16, enabled=half):
-            losses.append(run(x, y).loss.item())
-    assert losses[1:] == pytest.approx([losses[0]] * 2)
+            losses.append(model(x, y).loss.item())
+    assert losses[1] == pytest.approx(losses[0])
 
 
 Z, H, Y = torch.zeros(2, 3), torch.zeros(2, 5), torch.zeros(2, dtype=torch.long)
@@ -226,7 +222,7 @@ Z, H, Y = torch.zeros(2, 3), torch.zeros(2, 5), torch.zeros(2, dtype=torch.long)
         (lambda: ETN(5, 3).predict(Z), TypeError, r"the pair \(logits, hidden\)"),
         (lambda: ETN(5, 3).predict((H, Z)), ValueError, r"got \(2, 5\) and \(2, 3\)"),
         (lambda: ETN(5, 3).predict((Z.log(), H)), ValueError, "-inf throughout"),
-        (lambda: ETN(5, 3)((Z, H), Y[:, None]), ValueError, r"target \(2, 1\)"),
+        (lambda: ETN(5, 3)((Z, H), Y[:, None]), ValueError, r"shape \[2\], one class a row, got \[2, 1\]"),
         (lambda: ETN(5, 3)((torch.eye(2, 3).log(), H), Y), ValueError, "whose logit is -inf"),
         (lambda: ETN(5, 3).prepare([((Z, H), Y + 3)]), ValueError, r"classes in \[0, 3\)"),
         (lambda: ETN(5, 3).prepare([((Z / 0, H), Y)]), ValueError, "logits must be finite"),

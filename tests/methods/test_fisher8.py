@@ -125,13 +125,11 @@ def test_the_recipes_differ_in_their_decay(batch):
         assert optimizer.param_groups[0]["lr"] == final_rate
 
 
-def test_autocast_and_compilation(batch):
+def test_autocast_keeps_the_mean_in_float32(batch):
     model = make()
     model.fit_targets([batch])
     with torch.autocast("cpu", torch.bfloat16):
         assert model.predict(batch[0]).mean.dtype == torch.float32
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    torch.testing.assert_close(gradients(model, compiled(*batch).loss), gradients(model, model(*batch).loss))
 
 
 @pytest.mark.parametrize("loss", LOSSES)

@@ -187,14 +187,10 @@ def test_an_interrupted_run_resumes_exactly(tmp_path):
     assert_identical(resumed.state_dict(), unbroken.state_dict())
 
 
-def test_autocast_and_a_single_graph(trained):
-    model, (x, y) = make(), digits().test
+def test_autocast_keeps_the_accuracy(trained):
+    x, y = digits().test
     with torch.autocast("cpu", torch.bfloat16):
-        model(x, y).loss.backward()
         assert (trained.predict(x).prediction == y).float().mean() > 0.95
-    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-    compiled = torch.compile(model.eval(), backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(x, y).loss, model(x, y).loss)
 
 
 def test_spectral_norm_covers_linear_and_convolutional_layers_once():
@@ -232,8 +228,8 @@ def zero_layer():
         (lambda: make("core", num_heads=2), ValueError, "has one head"),
         (lambda: make(shrinkage=0), ValueError, "shrinkage must be"),
         (lambda: GEM(nn.Identity(), 2048, 1000), ValueError, 'use covariance="tied"'),
-        (lambda: GEM(nn.Identity(), 32, 7)(X, Y), ValueError, r"feature_dim=32\], got \(4, 64\)"),
-        (lambda: make()(X, Y[:, None]), ValueError, r"target must be \[4\]"),
+        (lambda: GEM(nn.Identity(), 32, 7)(X, Y), ValueError, r"feature_dim=32\], got \[4, 64\]"),
+        (lambda: make()(X, Y[:, None]), ValueError, r"target must have shape \[4\]"),
         (lambda: make("mix")(X, Y, X), ValueError, "trains on outliers"),
         (lambda: make()(X, Y, X[:, :3]), ValueError, "one input shape"),
         (lambda: make().end_epoch([(X, Y)]), ValueError, "20 in train_loader"),

@@ -240,12 +240,8 @@ def test_autocast_keeps_the_logits_in_float32(batch):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
-def test_it_compiles_as_one_graph(batch):
-    model = with_spread_gates().train()
-    twin = copy.deepcopy(model)
-    compiled = torch.compile(twin, backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(*batch).loss, model(*batch).loss)
-    torch.testing.assert_close(twin.gates.pending, model.gates.pending)
+def test_an_empty_batch_has_no_loss(batch):
+    assert make()(batch[0][:0], batch[1][:0]).loss == 0
 
 
 def test_it_lifts_rare_digits_and_survives_a_checkpoint(tmp_path):

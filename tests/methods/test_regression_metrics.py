@@ -20,7 +20,7 @@ def test_values_worked_out_directly():
     assert interval_coverage(MEAN, STD, TARGET, level=0.68) == 0.25  # just short of one deviation
     assert regression_ece(MEAN, STD, TARGET) == pytest.approx((0.15 + 0.15 + 0.4 + 7 * 0.1) / 10)
     assert weak_lensing_score(MEAN, STD, TARGET) == pytest.approx(-(18 + 0 + 6000) / 2)
-    assert weak_lensing_score(MEAN, 2 * STD, TARGET, error_weight=0) == pytest.approx(-2.25 - 2 * math.log(4))
+    assert weak_lensing_score(MEAN, 2 * STD, TARGET) == pytest.approx(-3002.25 - 2 * math.log(4))
 
 
 def test_exact_quantiles_are_calibrated_and_far_targets_land_in_the_end_bins():

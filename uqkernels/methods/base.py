@@ -1,9 +1,10 @@
 """The interface that every method shares, and the small tools for implementing it."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from numbers import Real
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -12,10 +13,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from . import ranks
+
 # Batches of (x, target, ...), each passed to a method as `model(*batch)`.
 Loader = Iterable[Sequence[Any]]
 
-RECIPES = ("recommended", "paper")
+Recipe = Literal["recommended", "paper"]
+IGNORE_INDEX = -100
 SettingsT = TypeVar("SettingsT")
 
 
@@ -40,6 +44,9 @@ class Method(nn.Module):
     #: Stored in the state_dict. A subclass raises it when its keys change, and converts older ones on load.
     FORMAT_VERSION: ClassVar[int] = 1
     format_version: Tensor
+
+    #: The ranks that share each batch; see docs/distributed.md. `fit` takes it from DDP for the run.
+    process_group: ranks.Group = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,7 +75,14 @@ class Method(nn.Module):
 
     def default_scheduler(self, optimizer: Optimizer, total_steps: int) -> LRScheduler | None:
         """The decay that suits the method, stepped after every batch: a cosine down to zero."""
-        return LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * min(step / total_steps, 1))) / 2)
+        return LambdaLR(optimizer, lambda step: cosine_decay(step / total_steps))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no process group, which cannot be pickled."""
+        return {name: value for name, value in super().__getstate__().items() if name != "process_group"}
+
+    def _batches(self, loader: Loader, name: str) -> Iterator[Sequence[Any]]:
+        return batches_on(self.device, loader, name, self.process_group)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kw: Any) -> None:
         key = f"{prefix}format_version"
@@ -82,11 +96,21 @@ class Method(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kw)
 
 
+def row_mean(rows: Tensor) -> Tensor:
+    """Over the first axis; 0 for an empty batch, as in the ops."""
+    return rows.sum(0) / max(rows.shape[0], 1)
+
+
+def cosine_decay(progress: float) -> float:
+    return (1 + math.cos(math.pi * min(progress, 1))) / 2
+
+
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients; every submodule then gets its own mode back."""
     training = [submodule for submodule in module.modules() if submodule.training]
-    module.eval()
+    if training:
+        module.eval()
     try:
         with torch.no_grad():
             yield
@@ -95,28 +119,58 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             submodule.training = True
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """`value` with every tensor inside its tuples, lists and mappings moved to `device`."""
-    if hasattr(value, "to"):
-        return value.to(device)
+def map_nested(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """`value` with `function` applied to the leaves inside its tuples, lists and mappings."""
+    if is_leaf(value):
+        return function(value)
     if isinstance(value, Mapping):
-        return {key: to_device(item, device) for key, item in value.items()}
+        return {key: map_nested(function, item, is_leaf) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        items = [to_device(item, device) for item in value]
+        items = [map_nested(function, item, is_leaf) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return value
 
 
-def batches_on(device: torch.device, loader: Loader, name: str) -> Iterator[Sequence[Any]]:
-    """The batches of the loader called `name`, checked and moved to `device`."""
-    batch = None
-    for batch in loader:
+def to_device(value: Any, device: torch.device) -> Any:
+    return map_nested(lambda leaf: leaf.to(device), value, lambda item: hasattr(item, "to"))
+
+
+def batches_on(
+    device: torch.device, loader: Loader, name: str, group: ranks.Group = None
+) -> Iterator[Sequence[Any]]:
+    """The batches of the loader called `name`, checked and moved to `device`. Some rank must have one."""
+    batches = iter(loader)
+    first = list(islice(batches, 1))
+    if not ranks.count(bool(first), device, group):
+        raise ValueError(f"{name} yielded no batches; it must be non-empty and iterable more than once")
+    for batch in chain(first, batches):
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             size = f" of length {len(batch)}" if isinstance(batch, tuple | list) else ""
             raise TypeError(f"{name} must yield (x, target) batches, got a {type(batch).__name__}{size}")
         yield to_device(batch, device)
-    if batch is None:
-        raise ValueError(f"{name} yielded no batches; it must be non-empty and iterable more than once")
+
+
+def checked_features(features: object, feature_dim: int, maps: bool = False) -> Tensor:
+    """A backbone's output, which must be [N, feature_dim], or with `maps` may have further axes."""
+    if not isinstance(features, Tensor) or features.shape[1 : 2 if maps else None] != (feature_dim,):
+        got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise ValueError(f"backbone must return [N, {feature_dim=}{', ...' if maps else ''}], got {got}")
+    return features
+
+
+def check_target_shape(target: Tensor, rows: int) -> None:
+    if target.shape != (rows,):
+        raise ValueError(f"target must have shape [{rows}], one class a row, got {list(target.shape)}")
+
+
+def labelled_rows(target: Tensor, rows: int, num_classes: int) -> Tensor:
+    """Which rows have a label. The check waits for the device, so it is for work between epochs."""
+    check_target_shape(target, rows)
+    target = target.long()
+    labelled = target != IGNORE_INDEX
+    if (labelled & ((target < 0) | (target >= num_classes))).any():
+        raise ValueError(f"target must hold classes in [0, {num_classes}), or {IGNORE_INDEX}")
+    return labelled
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

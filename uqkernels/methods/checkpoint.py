@@ -11,7 +11,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from uqkernels.methods.base import Method
+from . import ranks
+from .base import Method
 
 FORMAT_KEY = "uqkernels_checkpoint"
 FORMAT_VERSION = 1
@@ -33,6 +34,10 @@ class Run:
         rates = [float(group.get("initial_lr", group["lr"])) for group in self.optimizer.param_groups]
         parts = [part for part in (self.method, self.optimizer, self.scheduler) if part is not None]
         self.setup = [*(type(part).__name__ for part in parts), *rates]
+        # Another number of ranks would change the steps in an epoch, and so the schedule.
+        self.group = self.method.process_group
+        if ranks.size_of(self.group) > 1:
+            self.setup.append(f"{ranks.size_of(self.group)} ranks")
 
     def save(self, path: Path) -> None:
         """Replace `path` atomically: a kill at any moment leaves the old checkpoint or the new one."""
@@ -49,16 +54,15 @@ class Run:
             "scheduler": self.scheduler and _without_numpy(self.scheduler.state_dict()),
             "step": self.step,
             "history": self.history,
-            "rng": rng,
+            "rng": ranks.gather(rng, self.group),
         }
-        with _partial(path).open("wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        _partial(path).replace(path)
+        ranks.on_first(lambda: _write(state, path), self.group)
 
-    def restore(self, path: Path) -> None:
-        state = _read(path)
+    def resume(self, path: Path) -> bool:
+        """Take up the run in `path`, if there is one. Only the first rank touches the file."""
+        state = ranks.on_first(lambda: _open(path), self.group)
+        if state is None:
+            return False
         if state["setup"] != self.setup:
             raise ValueError(
                 f"checkpoint {path} is from a run of {state['setup']}, but this is {self.setup}; "
@@ -70,19 +74,29 @@ class Run:
             self.scheduler.load_state_dict(state["scheduler"])
         self.step, self.history = state["step"], state["history"]
 
-        rng, device = state["rng"], self.method.device
+        rng, device = state["rng"][ranks.rank_of(self.group)], self.method.device
         torch.set_rng_state(rng["cpu"])
         if device.type != "cpu" and device.type in rng:
             torch.get_device_module(device).set_rng_state(rng[device.type], device)
         if self.loader_generator is not None and "loader" in rng:
             self.loader_generator.set_state(rng["loader"])
+        return True
 
 
-def check_writable(path: Path) -> None:
-    """Fail now rather than after the first epoch."""
+def _open(path: Path) -> dict[str, Any] | None:
+    """The state in `path`, if it exists. An unwritable place fails now rather than after the first epoch."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _partial(path).touch()
     _partial(path).unlink()
+    return _read(path) if path.exists() else None
+
+
+def _write(state: dict[str, Any], path: Path) -> None:
+    with _partial(path).open("wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    _partial(path).replace(path)
 
 
 def _partial(path: Path) -> Path:

@@ -8,24 +8,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uqkernels.methods.base import (
+from ..ops.mixture import mixture_loss, mixture_target_kl, mixture_uncertainty
+from ..ops.results import EvidentialUncertainty
+from . import ranks
+from .base import (
+    IGNORE_INDEX,
     Loader,
     Method,
     MethodOutput,
-    batches_on,
+    Recipe,
     check_choice,
     check_positive_int,
     check_range,
+    check_target_shape,
+    labelled_rows,
     resolve_recipe,
 )
-from uqkernels.methods.etn_posterior import Posterior, Transforms, inverse_softplus
-from uqkernels.methods.temperature import fit_temperature
-from uqkernels.ops.mixture import mixture_loss, mixture_target_kl, mixture_uncertainty
-from uqkernels.ops.results import EvidentialUncertainty
+from .etn_posterior import Posterior, Transforms, inverse_softplus
+from .temperature import fit_temperature
 
 # The matrix transform's last layer has width × C² weights: 8 million here.
 MAX_MATRIX_CLASSES = 256
-IGNORE_INDEX = -100
 # Above this many logits the rows go in blocks, which keeps the temporaries well under the logits' size.
 _BLOCKING_THRESHOLD = 1 << 21
 _BLOCKS = 16
@@ -101,7 +104,7 @@ class ETN(Method):
         num_classes: int,
         transform: Literal["scalar", "vector", "matrix"] = "scalar",
         *,
-        recipe: Literal["recommended", "paper"] = "recommended",
+        recipe: Recipe = "recommended",
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -128,16 +131,20 @@ class ETN(Method):
     def forward(self, x: Sequence[Tensor], target: Tensor) -> MethodOutput:
         """Parts: `data`, `prior_kl` (before its weight), and the means `scale` of A's diagonal and `b`."""
         logits, hidden = self._unpack(x)
-        if target.shape != logits.shape[:1]:
-            raise ValueError(f"target {tuple(target.shape)} must be [N] for logits {tuple(logits.shape)}")
+        check_target_shape(target, logits.shape[0])
         transforms, row_kl = self.posterior.sample(hidden)
         counted = target.long() != IGNORE_INDEX
         rows = counted.sum().clamp_min(1)
         blocks = self._blocks(logits, transforms)
         data = sum((self._data_term(block, target) for block in blocks), row_kl.new_zeros(())) / rows
         prior_kl = torch.where(counted, row_kl, 0).sum() / rows
-        parts = {"data": data, "prior_kl": prior_kl, "scale": transforms.diagonal.mean(), "b": self.b}
-        loss = data + self.settings.prior_weight * prior_kl
+        scale = transforms.diagonal.sum() / max(transforms.diagonal.numel(), 1)
+        parts = {"data": data, "prior_kl": prior_kl, "scale": scale}
+        parts = ranks.pool_means(
+            parts, target.shape[0], self.process_group, {"data": counted, "prior_kl": counted}
+        )
+        parts["b"] = self.b
+        loss = parts["data"] + self.settings.prior_weight * parts["prior_kl"]
         return MethodOutput(loss, {name: value.detach() for name, value in parts.items()})
 
     @torch.no_grad()
@@ -161,17 +168,12 @@ class ETN(Method):
         if not self.settings.prior_from_temperature:
             return
         batches = []
-        for x, target, *_ in batches_on(self.device, train_loader, "train_loader"):
-            logits, counted = self._unpack(x)[0], target.long() != IGNORE_INDEX
-            if (
-                target.shape != logits.shape[:1]
-                or (counted & ((target < 0) | (target >= self.num_classes))).any()
-            ):
-                raise ValueError(
-                    f"target must be [N], with classes in [0, {self.num_classes}) or {IGNORE_INDEX}"
-                )
+        for x, target, *_ in self._batches(train_loader, "train_loader"):
+            logits = self._unpack(x)[0]
+            counted = labelled_rows(target, len(logits), self.num_classes)
             batches.append((logits[counted], target[counted]))
-        self.posterior.unit.fill_(1 / (fit_temperature(batches) * self.settings.prior_mode))
+        temperature = fit_temperature(batches, self.process_group)
+        self.posterior.unit.fill_(1 / (temperature * self.settings.prior_mode))
 
     def default_optimizer(self, lr: float | None = None) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=1e-3 if lr is None else lr)
@@ -185,7 +187,7 @@ class ETN(Method):
         if not isinstance(x, tuple | list) or len(x) != 2 or not all(isinstance(part, Tensor) for part in x):
             raise TypeError("x must be the pair (logits, hidden) of tensors, as an adapter returns it")
         logits, hidden = x
-        if logits.shape[1:] != (self.num_classes,) or hidden.shape != (len(logits), self.hidden_dim):
+        if logits.shape[1:] != (self.num_classes,) or hidden.shape != (logits.shape[0], self.hidden_dim):
             raise ValueError(
                 f"x must be logits [N, {self.num_classes}] and hidden [N, {self.hidden_dim}], "
                 f"got {tuple(logits.shape)} and {tuple(hidden.shape)}"
@@ -194,7 +196,8 @@ class ETN(Method):
 
     def _blocks(self, logits: Tensor, transforms: Transforms) -> Iterator[_Block]:
         if self.settings.assume_finite or logits.numel() == 0 or logits.amin() > -torch.inf:
-            if logits.numel() <= _BLOCKING_THRESHOLD:
+            # An exported program must serve every batch size, so it cannot count blocks.
+            if torch.compiler.is_exporting() or logits.numel() <= _BLOCKING_THRESHOLD:
                 yield self._block(logits, transforms, _ALL_ROWS, None)
                 return
             size = -(-len(logits) // _BLOCKS)

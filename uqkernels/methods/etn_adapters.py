@@ -4,6 +4,7 @@ An adapter is not a module, so its model never enters a state_dict or an optimis
 evaluation mode without gradients, and leaves its modes, flags and hooks as it found them.
 """
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
-from uqkernels.methods.base import Loader, batches_on, evaluating, to_device
+from .base import Loader, batches_on, evaluating, to_device
 
 
 class Adapter:
@@ -51,9 +52,11 @@ class Adapter:
         self, *args: Any, _narrow: Callable[[Tensor], Tensor] = lambda state: state, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """The model's logits and the head's input, which `_narrow` may cut down before the head sees it."""
-        seen = []
+        seen, thread = [], threading.get_ident()
 
         def record(_: nn.Module, head_args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            if threading.get_ident() != thread:  # another caller's pass through the shared model
+                return head_args
             seen.append(_narrow(head_args[0]))
             return seen[-1], *head_args[1:]
 

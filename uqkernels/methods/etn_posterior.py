@@ -83,7 +83,7 @@ class Posterior(nn.Module):
         gamma = Gamma(shape, rate, validate_args=False)
         prior = Gamma(shape.new_full((), self.prior_shape), self.prior_rate, validate_args=False)
         kl = kl_divergence(gamma, prior).sum(1)
-        diagonal = gamma.rsample((self.samples,)).transpose(0, 1)
+        diagonal = _draw(gamma, self.samples).transpose(0, 1)
         if std is None:
             return self._transforms(diagonal, None, None), kl
         normal_prior = Normal(std.new_zeros(()), self.prior_std, validate_args=False)
@@ -108,6 +108,25 @@ class Posterior(nn.Module):
     def _transforms(self, diagonal: Tensor, std: Tensor | None, noise: Tensor | None) -> Transforms:
         variance = None if std is None else _off_diagonal((self.unit * std).square())
         return Transforms(self.unit * diagonal, variance, noise)
+
+
+def _draw(gamma: Gamma, samples: int) -> Tensor:
+    """`gamma.rsample`, whose own backward pass torch.compile cannot trace."""
+    if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+        return gamma.rsample((samples,))
+    shape = gamma.concentration
+    fixed = shape.detach().expand(samples, -1, -1)
+    draws = Gamma(fixed, 1.0, validate_args=False).sample()
+    return (draws + (shape - shape.detach()) * _gamma_slope(fixed, draws)) / gamma.rate
+
+
+@torch.library.custom_op("uqkernels::gamma_slope", mutates_args=())
+def _gamma_slope(shape: Tensor, draws: Tensor) -> Tensor:
+    """The derivative of draws from Gamma(shape, 1) by the shape."""
+    return torch._standard_gamma_grad(shape, draws).contiguous()
+
+
+_gamma_slope.register_fake(lambda shape, draws: draws.new_empty(draws.shape))
 
 
 def _off_diagonal(matrices: Tensor) -> Tensor:

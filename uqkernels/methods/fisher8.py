@@ -8,25 +8,26 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from uqkernels.methods.base import (
-    RECIPES,
+from ..metrics.regression import interval_half_width
+from ..ops.fisher import fisher8_loss, gaussian_nll
+from . import ranks
+from .base import (
     Loader,
     Method,
     MethodOutput,
-    batches_on,
+    Recipe,
     check_choice,
     check_positive_int,
+    checked_features,
     evaluating,
 )
-from uqkernels.methods.fisher8_diagnostics import StepReadout, read_step
-from uqkernels.metrics.regression import interval_half_width
-from uqkernels.ops.fisher import fisher8_loss, gaussian_nll
+from .fisher8_diagnostics import StepReadout, read_step
 
 LOSSES = ("fisher8", "nll", "beta_nll", "faithful")
 _RATES = {"recommended": 0.02, "paper": 0.005}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fisher8Prediction:
     """A Gaussian and its central interval, in the target's units: [N] for one output, else [N, outputs]."""
 
@@ -61,7 +62,7 @@ class Fisher8(Method):
         num_outputs: int = 1,
         loss: str = "fisher8",
         *,
-        recipe: str = "recommended",
+        recipe: Recipe = "recommended",
         normalize: str = "batch",
         beta: float = 0.5,
         standardize: bool = True,
@@ -69,7 +70,7 @@ class Fisher8(Method):
         super().__init__()
         check_positive_int(feature_dim=feature_dim, num_outputs=num_outputs)
         check_choice("loss", loss, LOSSES)
-        check_choice("recipe", recipe, RECIPES)
+        check_choice("recipe", recipe, _RATES)
         check_choice("normalize", normalize, ("batch", "point", "none"))
         if not 0 <= beta <= 1:
             raise ValueError(f"beta must be between 0 and 1, got {beta}")
@@ -92,11 +93,12 @@ class Fisher8(Method):
                 "the targets' moments are unknown: call fit_targets(train_loader), or pass standardize=False"
             )
         mean, log_var = self._gaussian(x)
-        target, mask = self._columns(target, mask, len(mean))
+        target, mask = self._columns(target, mask, mean.shape[0])
         target = (target - self.target_mean).to(self.target_mean.dtype) / self.target_std
+        group = self.process_group
         if self.loss == "fisher8":
             loss = nll = fisher8_loss(
-                mean, log_var, target, normalize=self.normalize, output_dim=1, mask=mask
+                mean, log_var, target, normalize=self.normalize, output_dim=1, mask=mask, process_group=group
             )
         elif self.loss == "nll":
             loss = nll = gaussian_nll(mean, log_var, target, mask=mask)
@@ -106,7 +108,10 @@ class Fisher8(Method):
         else:
             nll = gaussian_nll(mean.detach(), log_var, target, mask=mask)
             loss = nll + gaussian_nll(mean, torch.zeros_like(mean), target, mask=mask)  # r²/2
-        return MethodOutput(loss, {"nll": nll.detach()})
+        pooled = ranks.pool_means({"loss": loss, "nll": nll}, target.numel() if mask is None else mask, group)
+        if self.loss == "fisher8" and group is not None:  # the op has already shared out the gradient
+            pooled["loss"] = pooled["loss"].detach() + (loss - loss.detach())
+        return MethodOutput(pooled["loss"], {"nll": pooled["nll"].detach()})
 
     def predict(self, x: Any, *, level: float = 0.95) -> Fisher8Prediction:
         """The mean, the deviation, and the central interval that holds `level` of the predicted mass."""
@@ -127,23 +132,27 @@ class Fisher8(Method):
 
         A constant output keeps a deviation of 1.
         """
-        origin = None
         sums = torch.zeros(3, self.num_outputs, dtype=torch.float64)  # of 1, y − origin and its square
-        for batch in batches_on(torch.device("cpu"), train_loader, "train_loader"):
-            target, mask = self._columns(batch[1], batch[2] if len(batch) > 2 else None, len(batch[1]))
-            counted = torch.ones_like(target, dtype=torch.bool) if mask is None else mask
-            values = torch.where(counted, target.double(), 0.0)
+        origin = torch.zeros_like(sums[0])
+        for _, target, *masks in self._batches(train_loader, "train_loader"):
+            target, mask = self._columns(target, masks[0] if masks else None, len(target))
+            counted = torch.ones(target.shape, dtype=torch.bool) if mask is None else mask.cpu()
+            values = torch.where(counted, target.cpu().double(), 0.0)
             if not values.isfinite().all():
                 raise ValueError("target holds NaN or inf; yield (x, target, mask) to leave such points out")
             # Sums about a nearby origin keep the variance of targets such as timestamps.
-            batch_mean = values.sum(0) / counted.sum(0).clamp(min=1)
-            origin = batch_mean if origin is None else torch.where(sums[0] > 0, origin, batch_mean)
+            origin = torch.where(sums[0] > 0, origin, values.sum(0) / counted.sum(0).clamp(min=1))
             offsets = (values - origin) * counted
             sums += torch.stack([counted, offsets, offsets.square()]).sum(1)
-        if origin is None or (sums[0] == 0).any():
-            raise ValueError(f"outputs {(sums[0] == 0).nonzero().flatten().tolist()} have no unmasked target")
-        shift, second_moment = sums[1:] / sums[0]
-        mean, std = origin + shift, (second_moment - shift.square()).clamp(min=0).sqrt()
+        shift, second_moment = sums[1:] / sums[0].clamp(min=1)
+        own = torch.stack([sums[0], origin + shift, (second_moment - shift.square()).clamp(min=0)])
+
+        counts, means, variances = torch.stack(ranks.gather(own, self.process_group), dim=1)
+        if unseen := (counts.sum(0) == 0).nonzero().flatten().tolist():
+            raise ValueError(f"outputs {unseen} have no unmasked target")
+        shares = counts / counts.sum(0)
+        mean = (shares * means).sum(0)
+        std = (shares * (variances + (means - mean).square())).sum(0).sqrt()
         self.target_mean.copy_(mean)
         self.target_std.copy_(torch.where(std > 1e-12 * mean.abs(), std, 1.0))
         self.targets_fitted = True
@@ -173,10 +182,7 @@ class Fisher8(Method):
 
     def _gaussian(self, x: Any) -> tuple[Tensor, Tensor]:
         """The standardised mean and log-variance, each [N, outputs]."""
-        features, width = self.backbone(x), self.mean_head.in_features
-        if not isinstance(features, Tensor) or features.shape[1:] != (width,):
-            got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
-            raise ValueError(f"backbone must return [N, feature_dim={width}], got {got}")
+        features = checked_features(self.backbone(x), self.mean_head.in_features)
         features = features.to(self.mean_head.weight.dtype)
         # In bfloat16 the mean would be rounded by more than a well-fitted model's deviation.
         with torch.autocast(features.device.type, enabled=False):

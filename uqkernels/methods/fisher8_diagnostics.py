@@ -9,7 +9,7 @@ from torch import Tensor
 _PAIRS_AT_ONCE = 1 << 22
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StepReadout:
     """One step's size in nats; each field is [outputs].
 

@@ -8,22 +8,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uqkernels.methods.base import (
+from ..ops.dirichlet import evidential_loss
+from ..ops.mixture import fisher_proxy, mixture_loss, mixture_uncertainty
+from ..ops.results import EvidentialUncertainty
+from . import ranks
+from .base import (
+    IGNORE_INDEX,
     Loader,
     Method,
     MethodOutput,
-    batches_on,
+    Recipe,
     check_choice,
     check_positive_int,
+    check_target_shape,
+    checked_features,
     evaluating,
+    labelled_rows,
     resolve_recipe,
+    row_mean,
 )
-from uqkernels.methods.gem_density import ClassGaussians, Support
-from uqkernels.methods.gem_settings import DEFAULTS
-from uqkernels.methods.spectral import apply_spectral_norm
-from uqkernels.ops.dirichlet import evidential_loss
-from uqkernels.ops.mixture import fisher_proxy, mixture_loss, mixture_uncertainty
-from uqkernels.ops.results import EvidentialUncertainty
+from .gem_density import ClassGaussians, Support
+from .gem_settings import DEFAULTS
+from .spectral import apply_spectral_norm
 
 _ENERGY_CLIP = 50.0
 # Virtual outliers are drawn once an epoch, with the density; a step picks from this pool.
@@ -80,7 +86,7 @@ class GEM(Method):
         num_classes: int,
         variant: Literal["core", "mix", "fi"] = "fi",
         *,
-        recipe: Literal["recommended", "paper"] = "recommended",
+        recipe: Recipe = "recommended",
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -119,10 +125,9 @@ class GEM(Method):
         The parts are the loss's terms, weights included, so they add up to it; `clipped`, the share of logits
         beyond the clip; and `head_usage_k`, the router's mean weight for head k.
         """
-        features, outlier_shares = self._features_and_outliers(x, outliers)
-        settings, rows = self.settings, len(features) - len(outlier_shares)
-        if target.shape != (rows,):
-            raise ValueError(f"target must be [{rows}] like the batch, got {tuple(target.shape)}")
+        features, outlier_counts = self._features_and_outliers(x, outliers)
+        settings, rows = self.settings, features.shape[0] - outlier_counts.shape[0]
+        check_target_shape(target, rows)
         everything = self._read(
             features, self._density(features)[1] if settings.density_in_training else None
         )
@@ -137,22 +142,28 @@ class GEM(Method):
             if self.training:
                 share = fisher / fisher.sum(1, keepdim=True).clamp_min(1e-30)
                 weights = (batch.routing + settings.fisher_weight * (1 - share)).softmax(1)
-            terms["fisher"] = settings.fisher_weight * _mean((weights * fisher).sum(1))
-            terms |= self._energy_and_entropy_terms(everything, weights, outlier_shares)
+            terms["fisher"] = settings.fisher_weight * row_mean((weights * fisher).sum(1))
+            terms |= self._energy_and_entropy_terms(everything, weights, outlier_counts)
         terms["evidential"] = self._evidential_term(batch, weights, target)
         if settings.head_weight:
             terms["heads"] = settings.head_weight * self._heads_nll(batch, target)
         if settings.balance_weight and self.router is not None:
             # KL[uniform ‖ w]. Left alone, the router picks one head, and the mixture is that head.
-            imbalance = -_mean(batch.routing.float().log_softmax(1).mean(1) + math.log(self.num_heads))
+            imbalance = -row_mean(batch.routing.float().log_softmax(1).mean(1) + math.log(self.num_heads))
             terms["balance"] = settings.balance_weight * imbalance
 
         parts = {
             **terms,
-            "clipped": _mean((batch.logits.abs() > settings.clip).float().flatten()),
-            **{f"head_usage_{head}": mean for head, mean in enumerate(_mean(usage))},
+            "clipped": row_mean((batch.logits.abs() > settings.clip).float().flatten()),
+            **{f"head_usage_{head}": mean for head, mean in enumerate(row_mean(usage))},
         }
-        loss = torch.stack(list(terms.values())).sum()
+        if self.process_group is not None:
+            exceptions = {
+                **dict.fromkeys(("evidential", "heads"), target.long() != IGNORE_INDEX),
+                **dict.fromkeys(("outlier_energy", "outlier_entropy"), outlier_counts),
+            }
+            parts = ranks.pool_means(parts, rows, self.process_group, exceptions)
+        loss = torch.stack([parts[name] for name in terms]).sum()
         return MethodOutput(loss, {name: value.detach() for name, value in parts.items()})
 
     def predict(self, x: Any) -> GEMPrediction:
@@ -173,11 +184,13 @@ class GEM(Method):
         """
         if self.support is None:
             return
-        gaussians, standardize = self.support.gaussians, self.settings.density == "standardized"
+        gaussians, group = self.support.gaussians, self.process_group
+        standardize = self.settings.density == "standardized"
         with evaluating(self):
-            sums, held_out, seen = gaussians.new_sums(), [], 0
-            for x, target, *_ in batches_on(self.device, train_loader, "train_loader"):
-                features, keep = self._features(x), self._labelled(target)
+            sums, held_out, seen = gaussians.new_sums(), [gaussians.means[:0]], 0
+            for x, target, *_ in self._batches(train_loader, "train_loader"):
+                features = self._features(x)
+                keep = labelled_rows(target, len(features), self.num_classes)
                 if standardize and val_loader is None and seen < 10 * _MAX_HELD_OUT:
                     tenth = torch.arange(seen, seen + len(features), device=features.device) % 10 == 9
                     held_out.append(features[tenth])
@@ -185,34 +198,28 @@ class GEM(Method):
                 sums.add(features[keep], target[keep])
                 seen += len(features)
             if standardize and val_loader is not None:
-                held_out = [self._features(x) for x, *_ in batches_on(self.device, val_loader, "val_loader")]
-            if standardize and sum(map(len, held_out)) < 2:
+                held_out += [self._features(x) for x, *_ in self._batches(val_loader, "val_loader")]
+            if standardize and sum(ranks.gather(sum(map(len, held_out)), group)) < 2:
                 raise ValueError(
                     'density="standardized" needs 2 rows in val_loader, or else 20 in train_loader'
                 )
 
+            for total in (sums.counts, sums.totals, sums.products):
+                ranks.sum_(total, group)
             gaussians.fit(sums)
             self.support.fitted.fill_(True)
             if standardize:
-                self.support.standardize(gaussians.log_density(torch.cat(held_out)))
+                log_densities = ranks.gather(gaussians.log_density(torch.cat(held_out)).cpu(), group)
+                self.support.standardize(torch.cat(log_densities))
             if self.outlier_pool is not None:
                 self.outlier_pool.copy_(gaussians.sample_outliers(_OUTLIER_POOL))
-
-    def _labelled(self, target: Tensor) -> Tensor:
-        labelled = target.long() != -100
-        if (labelled & ((target < 0) | (target >= self.num_classes))).any():
-            raise ValueError(f"target must hold classes in [0, {self.num_classes}), or -100")
-        return labelled
+                ranks.copy_from_first_([self.outlier_pool], group)
 
     def _features(self, x: Any) -> Tensor:
-        features = self.backbone(x)
-        if not isinstance(features, Tensor) or features.shape[1:] != (self.feature_dim,):
-            got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-            raise ValueError(f"backbone must return features [N, feature_dim={self.feature_dim}], got {got}")
-        return features
+        return checked_features(self.backbone(x), self.feature_dim)
 
     def _features_and_outliers(self, x: Any, outliers: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The batch's features followed by the outliers', and each outlier's share of their mean."""
+        """The batch's features followed by the outliers', and how much each outlier counts in their mean."""
         if outliers is not None:
             if self.variant != "fi":
                 raise ValueError(f'only variant="fi" trains on outliers, and this is "{self.variant}"')
@@ -221,13 +228,15 @@ class GEM(Method):
             # One pass, or batch normalisation would hide the difference between the two.
             x = torch.cat([x, outliers])
         features = self._features(x)
-        counts = torch.ones(0 if outliers is None else len(outliers), device=features.device)
+        counts = torch.ones(0 if outliers is None else outliers.shape[0], device=features.device)
         if self.outlier_pool is not None and self.support is not None:
             picks = torch.randint(_OUTLIER_POOL, (self.settings.virtual_outliers,), device=features.device)
             features = torch.cat([features, self.outlier_pool[picks].to(features.dtype)])
-            # The pool is empty before the first fit. A share of 0 says so without waiting for the device.
-            counts = torch.cat([counts, self.support.fitted.float().expand(len(picks))])
-        return features, counts / counts.sum().clamp_min(1)
+            # The pool is empty before the first fit. A count of 0 says so without waiting for the device.
+            # The ranks' picks together count as one process's, or they would outweigh the user's outliers.
+            count = self.support.fitted / ranks.size_of(ranks.step_group(self.process_group))
+            counts = torch.cat([counts, count.expand(len(picks))])
+        return features, counts
 
     def _read(self, features: Tensor, rho: Tensor | None) -> _Readout:
         energy = self.energy(features)
@@ -241,7 +250,7 @@ class GEM(Method):
     def _density(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The log density (0 with the density off) and ρ."""
         if self.support is None or self.settings.density == "off":
-            return features.new_zeros(len(features)), features.new_ones(len(features))
+            return features.new_zeros(features.shape[0]), features.new_ones(features.shape[0])
         log_density = self.support.gaussians.log_density(features)
         return log_density, self.support(log_density)
 
@@ -269,21 +278,17 @@ class GEM(Method):
         return evidential_loss(batch.logits, targets, kl_weight=0.0, **self._evidence(rho))
 
     def _energy_and_entropy_terms(
-        self, everything: _Readout, batch_weights: Tensor, outlier_shares: Tensor
+        self, everything: _Readout, batch_weights: Tensor, outlier_counts: Tensor
     ) -> dict[str, Tensor]:
-        settings, rows = self.settings, len(batch_weights)
+        settings, rows = self.settings, batch_weights.shape[0]
+        outlier_shares = outlier_counts / outlier_counts.sum().clamp_min(1e-30)
         weights = torch.cat([batch_weights, everything.routing[rows:].softmax(1)])
         entropy = self._scores(everything, weights).entropy
         energy = everything.energy.clamp(-_ENERGY_CLIP, _ENERGY_CLIP)
         shortfall = (outlier_shares * F.softplus(settings.energy_margin - energy[rows:])).sum()
         return {
-            "energy": settings.energy_weight * _mean(F.softplus(energy[:rows])),
+            "energy": settings.energy_weight * row_mean(F.softplus(energy[:rows])),
             "outlier_energy": settings.energy_weight * settings.outlier_energy_weight * shortfall,
-            "entropy": settings.entropy_weight * _mean(entropy[:rows]),
+            "entropy": settings.entropy_weight * row_mean(entropy[:rows]),
             "outlier_entropy": -settings.outlier_entropy_weight * (outlier_shares * entropy[rows:]).sum(),
         }
-
-
-def _mean(rows: Tensor) -> Tensor:
-    """Over the first axis; 0 for an empty batch, as in the ops."""
-    return rows.sum(0) / max(len(rows), 1)

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from uqkernels.methods.base import check_choice
+from .base import check_choice
 
 Covariance = Literal["full", "tied", "diagonal"]
 
@@ -123,13 +123,15 @@ class ClassGaussians(nn.Module):
     def _mahalanobis(self, features: Tensor, means: Tensor, whitening: Tensor) -> Tensor:
         """Squared distances [N, C]."""
         if self.covariance == "full":
-            distances, size = (
-                features.new_empty(len(features), len(means)),
-                _BLOCK_ELEMENTS // means.numel() + 1,
+            # An exported program must serve every batch size, so it cannot count blocks.
+            blocks = (
+                [features]
+                if torch.compiler.is_exporting()
+                else features.split(_BLOCK_ELEMENTS // means.numel() + 1)
             )
-            for block, out in zip(features.split(size), distances.split(size), strict=True):
-                out.copy_(((block - means.unsqueeze(1)) @ whitening).square().sum(2).T)
-            return distances
+            return torch.cat(
+                [((block - means.unsqueeze(1)) @ whitening).square().sum(2).T for block in blocks]
+            )
         # The other two expand the square into matrix products, which is accurate only near the origin.
         center = self.log_frequency.exp().to(means.dtype) @ means
         features, means = features - center, means - center

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from uqkernels.methods.base import check_choice, check_positive_int, check_range
-from uqkernels.methods.gem_density import Covariance
+from .base import check_choice, check_positive_int, check_range
+from .gem_density import Covariance
 
 
 @dataclass(frozen=True)

@@ -1,47 +1,53 @@
 """GUIDE: long-tailed recognition with experts whose refinement is gated by each class's uncertainty."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from uqkernels.methods.base import (
-    RECIPES,
+from ..metrics._inputs import Integers, as_labels, as_prior
+from ..ops.jsd import uncertainty_decomposition
+from ..ops.results import Decomposition
+from . import ranks
+from .base import (
     Loader,
     Method,
     MethodOutput,
-    batches_on,
+    Recipe,
     check_choice,
     check_positive_int,
+    check_range,
+    check_target_shape,
+    checked_features,
+    cosine_decay,
     evaluating,
+    resolve_recipe,
+    row_mean,
     to_device,
 )
-from uqkernels.methods.guide_blocks import CosineHead, ResidualMLP
-from uqkernels.methods.guide_gate import POLICIES, ClassGates
-from uqkernels.metrics.long_tail import Integers, as_class_counts, as_labels, as_prior
-from uqkernels.ops.jsd import uncertainty_decomposition
-from uqkernels.ops.results import Decomposition
+from .guide_blocks import CosineHead, ResidualMLP
+from .guide_gate import POLICIES, ClassGates
 
 
-class _Recipe(NamedTuple):
+@dataclass(frozen=True)
+class _Settings:
     main_loss: str
     slow_lr: float
     align: bool
 
 
-_RECIPES = {
-    "recommended": _Recipe(main_loss="per_expert", slow_lr=0.1, align=True),
-    "paper": _Recipe(main_loss="joint", slow_lr=1e-4, align=False),
+_DEFAULTS = {
+    "recommended": _Settings(main_loss="per_expert", slow_lr=0.1, align=True),
+    "paper": _Settings(main_loss="joint", slow_lr=1e-4, align=False),
 }
 _WARM_UP = 0.05  # share of the run
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GUIDEPrediction:
     """`probs` is the softmax of the experts' mean logits, and the uncertainties are in nats."""
 
@@ -90,7 +96,7 @@ class GUIDE(Method):
         class_counts: Integers,
         num_experts: int = 3,
         *,
-        recipe: str = "recommended",
+        recipe: Recipe = "recommended",
         refine: Callable[[int], nn.Module] = ResidualMLP,
         levels: Collection[int] = (1, 2, 3),
         gate_policy: str = "decomposed",
@@ -107,25 +113,21 @@ class GUIDE(Method):
     ) -> None:
         super().__init__()
         check_positive_int(feature_dim=feature_dim, num_experts=num_experts)
-        check_choice("recipe", recipe, RECIPES)
         check_choice("gate_policy", gate_policy, POLICIES)
         if not isinstance(levels, Collection) or not set(levels) <= {1, 2, 3}:
             raise ValueError(f"levels must be a collection of 1, 2 and 3, such as (1, 2), got {levels!r}")
         if isinstance(refine, nn.Module):
             raise TypeError("refine must make a new block for each expert: pass a class or a function")
-        defaults = _RECIPES[recipe]
-        self.feature_dim, self.levels = feature_dim, frozenset(levels)
-        self.main_loss = defaults.main_loss if main_loss is None else main_loss
-        self.slow_lr = defaults.slow_lr if slow_lr is None else slow_lr
+        given = {"main_loss": main_loss, "slow_lr": slow_lr, "align": align}
+        chosen = resolve_recipe(_DEFAULTS, recipe, {name: x for name, x in given.items() if x is not None})
+        check_choice("main_loss", chosen.main_loss, ("per_expert", "joint"))
+        check_range("positive", temperature=temperature, scale=scale, slow_lr=chosen.slow_lr)
+        check_range(
+            "non-negative", decorrelation_weight=decorrelation_weight, diversity_weight=diversity_weight
+        )
+        self.main_loss, self.slow_lr, self.align = chosen.main_loss, chosen.slow_lr, chosen.align
+        self.feature_dim, self.levels, self.temperature = feature_dim, frozenset(levels), temperature
         self.decorrelation_weight, self.diversity_weight = decorrelation_weight, diversity_weight
-        self.temperature, self.align = temperature, defaults.align if align is None else align
-        check_choice("main_loss", self.main_loss, ("per_expert", "joint"))
-        for name, value in {"temperature": temperature, "scale": scale, "slow_lr": self.slow_lr}.items():
-            if not 0 < value < math.inf:
-                raise ValueError(f"{name} must be positive and finite, got {value}")
-        for name in ("decorrelation_weight", "diversity_weight"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise ValueError(f"{name} must be finite and not negative, got {getattr(self, name)}")
 
         counts = _checked_counts(class_counts)
         self.register_buffer("class_counts", counts)
@@ -139,18 +141,23 @@ class GUIDE(Method):
     def forward(self, x: Any, target: Tensor) -> MethodOutput:
         """The loss, with the parts `main`, `cosine` and `jsd`. In training it feeds the class averages."""
         shared, deltas = self._encode(x)
-        target = self._checked_target(target, len(shared))
+        target = self._checked_target(target, shared.shape[0])
         features, logits = self._experts(shared, deltas, self._route(shared, deltas, self.gates()))
         main = self._main_loss(logits, target, self.class_counts)
         specialize = 1 in self.levels
         with torch.set_grad_enabled(specialize and torch.is_grad_enabled()):
             cosine = _mean_pairwise_cosine(features)
             uncertainty = self._decompose(logits)
-            jsd = uncertainty.epistemic.mean()
-        if self.training:
+            jsd = row_mean(uncertainty.epistemic)
+        if self.training and not _under_torch_func():
             self.gates.observe(uncertainty.epistemic, uncertainty.aleatoric, target)
-        loss = main + self.decorrelation_weight * cosine - self.diversity_weight * jsd if specialize else main
-        return MethodOutput(loss, {"main": main.detach(), "cosine": cosine.detach(), "jsd": jsd.detach()})
+        parts = ranks.pool_means(
+            {"main": main, "cosine": cosine, "jsd": jsd}, target.shape[0], self.process_group
+        )
+        loss = parts["main"]
+        if specialize:
+            loss = loss + self.decorrelation_weight * parts["cosine"] - self.diversity_weight * parts["jsd"]
+        return MethodOutput(loss, {name: value.detach() for name, value in parts.items()})
 
     def predict(
         self, x: Any, *, two_step: bool = True, prior: Tensor | Sequence[float] | None = None
@@ -179,10 +186,11 @@ class GUIDE(Method):
     def end_epoch(self, train_loader: Loader | None = None, val_loader: Loader | None = None) -> None:
         """Update the class averages from the epoch's forward passes, then take the slow step if it is on."""
         val_loader = self._slow_step_data(val_loader)
-        self.gates.update_averages()
+        self.gates.update_averages(self.process_group)
         if val_loader is not None:
             self.slow_step(val_loader)
 
+    @torch.inference_mode(False)
     def slow_step(self, val_loader: Loader) -> Tensor:
         """One gradient step of the gates' (a, b, γ) on the whole set's main loss. Returns the [3, E] step.
 
@@ -191,11 +199,15 @@ class GUIDE(Method):
         # The prior is known only after the last batch, so the pooled features wait in host memory.
         batches = []
         with evaluating(self):
-            for x, target, *_ in batches_on(self.device, val_loader, "val_loader"):
+            for x, target, *_ in self._batches(val_loader, "val_loader"):
                 shared, deltas = self._encode(x)
-                batches.append((shared.cpu(), deltas.cpu(), self._checked_target(target, len(shared)).cpu()))
-        labels = torch.cat([target for *_, target in batches])
-        counts = torch.bincount(labels, minlength=len(self.class_counts)).to(self.device)
+                # The copy frees a target that was made in inference mode.
+                target = self._checked_target(target, len(shared)).to("cpu", copy=True)
+                batches.append((shared.cpu(), deltas.cpu(), target))
+        counts = torch.zeros_like(self.class_counts)
+        for *_, target in batches:
+            counts += target.bincount(minlength=len(counts)).to(counts.device)
+        ranks.sum_(counts, self.process_group)
 
         controls = self.gates.controls.clone().requires_grad_()
         gradient = torch.zeros_like(controls)
@@ -206,7 +218,7 @@ class GUIDE(Method):
                 # An absent class counts as one sample: its logit must stay finite.
                 loss = self._main_loss(logits, target, counts.clamp(min=1))
                 gradient += torch.autograd.grad(loss * len(target), controls)[0]
-        step = -self.slow_lr * gradient / counts.sum()
+        step = -self.slow_lr * ranks.sum_(gradient, self.process_group) / counts.sum()
         if not step.isfinite().all():
             raise FloatingPointError("val_loader gave a non-finite gradient; the slow step was not applied")
         self.gates.controls += step
@@ -220,8 +232,7 @@ class GUIDE(Method):
         """A linear warm-up over the first twentieth of the run, under a cosine down to zero."""
 
         def factor(step: int) -> float:
-            decay = (1 + math.cos(math.pi * min(step / total_steps, 1))) / 2
-            return min((step + 1) / (_WARM_UP * total_steps), decay)
+            return min((step + 1) / (_WARM_UP * total_steps), cosine_decay(step / total_steps))
 
         return LambdaLR(optimizer, factor)
 
@@ -239,10 +250,7 @@ class GUIDE(Method):
 
         Gating is linear, so it can follow the pooling: a second pass then costs only the heads.
         """
-        h = self.backbone(x)
-        if not isinstance(h, Tensor) or h.dim() < 2 or h.shape[1] != self.feature_dim:
-            got = list(h.shape) if isinstance(h, Tensor) else type(h).__name__
-            raise ValueError(f"backbone must return [N, feature_dim={self.feature_dim}, ...], got {got}")
+        h = checked_features(self.backbone(x), self.feature_dim, maps=True)
         refined = [refiner(h) for refiner in self.refiners]
         if refined[0].shape != h.shape:
             raise ValueError(f"refine must keep the shape {list(h.shape)}, got {list(refined[0].shape)}")
@@ -260,7 +268,7 @@ class GUIDE(Method):
 
     def _route(self, shared: Tensor, deltas: Tensor, table: Tensor, two_step: bool = True) -> Tensor:
         """Each input's [N, E] gates from the [E, C] table, by a proxy class: a label would leak."""
-        mean_gates = table.mean(1).expand(len(shared), -1)
+        mean_gates = table.mean(1).expand(shared.shape[0], -1)
         if not two_step or self.gates.policy in (None, "constant"):
             return mean_gates
         with torch.no_grad():
@@ -275,17 +283,24 @@ class GUIDE(Method):
     def _main_loss(self, logits: Tensor, target: Tensor, counts: Tensor) -> Tensor:
         adjusted = _adjust(logits, self.tau, counts)
         if self.main_loss == "joint":
-            return F.cross_entropy(adjusted.mean(1), target)
-        return F.cross_entropy(adjusted.flatten(0, 1), target.repeat_interleave(len(self.heads)))
+            adjusted = adjusted.mean(1)
+        else:
+            adjusted, target = adjusted.flatten(0, 1), target.repeat_interleave(len(self.heads))
+        return F.cross_entropy(adjusted, target, reduction="sum") / max(target.shape[0], 1)
 
     def _checked_target(self, target: Tensor, rows: int) -> Tensor:
-        if target.shape != (rows,):
-            raise ValueError(f"target must have shape [{rows}], one class a row, got {list(target.shape)}")
+        check_target_shape(target, rows)
         if target.is_floating_point():
             raise TypeError(f"target must hold class indices, got {target.dtype}")
-        if target.is_cpu and not torch.compiler.is_compiling():  # elsewhere this would wait for the device
+        # Elsewhere the values are out of reach, or reading them would wait for the device.
+        if target.is_cpu and not (torch.compiler.is_compiling() or _under_torch_func()) and rows:
             as_labels("target", target, len(self.class_counts))
         return target.long()
+
+
+def _under_torch_func() -> bool:
+    """Its tensors can be neither read nor kept."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def _adjust(logits: Tensor, tau: Tensor, counts: Tensor) -> Tensor:
@@ -297,11 +312,11 @@ def _mean_pairwise_cosine(features: Tensor) -> Tensor:
     """Over the rows and the pairs of experts of [N, E, D]; 0 for a single expert."""
     unit, experts = F.normalize(features, dim=-1), features.shape[1]
     pair_sums = unit.sum(1).square().sum(-1) - unit.square().sum(-1).sum(-1)
-    return pair_sums.mean() / max(experts * (experts - 1), 1)
+    return row_mean(pair_sums) / max(experts * (experts - 1), 1)
 
 
 def _checked_counts(class_counts: Integers) -> Tensor:
-    counts = as_class_counts(class_counts).clone()
+    counts = as_labels("class_counts", class_counts).clone()
     if len(counts) < 2:
         raise ValueError(f"class_counts must cover at least two classes, got {len(counts)}")
     if empty := (counts == 0).nonzero().flatten().tolist():

@@ -45,7 +45,7 @@ class ResidualBlock(nn.Module):
 class CosineHead(nn.Linear):
     """Logits `scale` · cos(features, class weight): frequent classes cannot win by growing longer weights."""
 
-    def __init__(self, feature_dim: int, num_classes: int, scale: float = 30.0) -> None:
+    def __init__(self, feature_dim: int, num_classes: int, scale: float) -> None:
         super().__init__(feature_dim, num_classes, bias=False)
         self.scale = scale
         nn.init.normal_(self.weight, std=feature_dim**-0.5)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from . import ranks
+
 POLICIES = ("decomposed", "total", "inverse_frequency", "constant")
 
 
@@ -76,9 +78,9 @@ class ClassGates(nn.Module):
         rows = torch.where(rows.isfinite().all(0), rows, 0.0)
         self.pending = self.pending.to(rows.device).index_add(1, target, rows)
 
-    def update_averages(self) -> None:
+    def update_averages(self, group: ranks.Group = None) -> None:
         """Fold this epoch's class means into the moving averages. A class's first mean is taken whole."""
-        pending = self.pending.to(self.averages.device)
+        pending = ranks.sum_(self.pending.to(self.averages.device, copy=True), group)
         sums, counts = pending[:2], pending[2]
         weight = torch.where(self.observed, 1 - self.momentum, 1.0) * (counts > 0)
         self.averages += weight * (sums / counts.clamp(min=1) - self.averages)

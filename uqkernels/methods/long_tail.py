@@ -7,7 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from uqkernels.metrics.long_tail import Integers, as_class_counts, as_labels, as_prior
+from ..metrics._inputs import Integers, as_labels, as_prior
+from .base import check_choice
 
 # Larger labels are identifiers that were never renumbered; counting them would exhaust the memory.
 MAX_CLASSES = 1 << 24
@@ -57,9 +58,8 @@ def shifted_prior(
 ) -> Tensor:
     """A [C] test prior that decays by `imbalance` from the most frequent training class to the rarest
     (`"forward"`), the other way (`"backward"`), or not at all (`"uniform"`)."""
-    if direction not in ("forward", "uniform", "backward"):
-        raise ValueError(f"direction must be 'forward', 'uniform' or 'backward', got {direction!r}")
-    counts = as_class_counts(class_counts)
+    check_choice("direction", direction, ("forward", "uniform", "backward"))
+    counts = as_labels("class_counts", class_counts)
     decay = _decay(len(counts), 1.0 if direction == "uniform" else imbalance)
     rank = counts.argsort(descending=True, stable=True).argsort()
     return ((decay.flip(0) if direction == "backward" else decay)[rank] / decay.sum()).float()

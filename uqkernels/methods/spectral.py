@@ -1,7 +1,8 @@
 """Spectral normalisation of a whole network."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
@@ -28,4 +29,22 @@ def apply_spectral_norm(module: ModuleT) -> ModuleT:
             )
     for layer in layers.values():
         parametrizations.spectral_norm(layer)
+        # torch has just given the layer a class of its own, which pickle could not find by name.
+        type(layer).__reduce_ex__ = _reduce  # type: ignore[method-assign, assignment]
     return module
+
+
+def _reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
+    kind = parametrize.type_before_parametrizations(layer)
+    return _blank_layer, (kind, list(layer.parametrizations)), nn.Module.__getstate__(layer)
+
+
+def _blank_layer(kind: type[nn.Module], parametrized: list[str]) -> nn.Module:
+    """A layer of that `kind` with the properties that torch adds, for pickle to fill in."""
+    layer = kind.__new__(kind)
+    nn.Module.__init__(layer)
+    for name in parametrized:
+        layer.register_buffer(name, torch.empty(0))
+        parametrize.register_parametrization(layer, name, nn.Identity())
+    type(layer).__reduce_ex__ = _reduce  # type: ignore[method-assign, assignment]
+    return layer

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from . import ranks
+
 # Without a bound, data that the model classifies perfectly would drive the temperature to zero.
 TEMPERATURE_RANGE = (0.01, 100.0)
 
 
 @torch.no_grad()
-def fit_temperature(batches: Sequence[tuple[Tensor, Tensor]]) -> float:
+def fit_temperature(batches: Sequence[tuple[Tensor, Tensor]], group: ranks.Group = None) -> float:
     """The T that minimises the NLL of softmax(logits / T) over (logits [N, C], target [N]) batches.
 
     The NLL is convex in 1/T, with slope Σ (E_p[z] − z_y), so bisection on that slope finds it.
@@ -22,6 +24,7 @@ def fit_temperature(batches: Sequence[tuple[Tensor, Tensor]]) -> float:
         for logits, target in batches:
             gaps = logits.float() - logits.gather(1, target.long()[:, None])
             total += (torch.softmax(gaps / temperature, 1) * gaps.nan_to_num(neginf=0)).sum().item()
+        total = sum(ranks.gather(total, group))
         if not math.isfinite(total):
             raise ValueError("logits must be finite or -inf, and finite at the target")
         return total

@@ -1,9 +1,9 @@
 """Evaluation metrics. They take tensors on any device, arrays or lists, and compute in float64."""
 
-from uqkernels.metrics.classification import RiskCoverage, brier, ece, nll, risk_coverage
-from uqkernels.metrics.detection import aupr, auroc, fpr_at_tpr
-from uqkernels.metrics.long_tail import ShotAccuracy, shot_accuracy
-from uqkernels.metrics.regression import (
+from .classification import RiskCoverage, brier, ece, nll, risk_coverage
+from .detection import aupr, auroc, fpr_at_tpr
+from .long_tail import ShotAccuracy, shot_accuracy
+from .regression import (
     interval_coverage,
     regression_ece,
     regression_nll,

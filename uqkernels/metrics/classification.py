@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from uqkernels.metrics._inputs import Values, as_array, sklearn_metrics
+from ._inputs import Values, as_array, check_bins, sklearn_metrics
 
 # Wide enough for rows rounded to bfloat16, narrow enough to catch logits.
 _ROW_SUM_TOLERANCE = 0.02
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RiskCoverage:
     """The error rate (`risk`) among the most confident share (`coverage`) of inputs, and its mean, `area`."""
 
@@ -35,8 +35,7 @@ def brier(probs: Values, target: Values) -> float:
 
 def ece(probs: Values, target: Values, bins: int = 15) -> float:
     """Expected calibration error: mean |accuracy − confidence| over equal bins (lo, hi] of confidence."""
-    if not isinstance(bins, int) or bins < 1:
-        raise ValueError(f"bins must be a positive integer, got {bins!r}")
+    check_bins(bins, 1)
     rows, labels = _rows_and_labels(probs, target)
     confidence = rows.max(axis=1)
     bin_of_row = np.ceil(confidence * bins).astype(np.intp) - 1

@@ -8,7 +8,7 @@ have any scale, infinities included.
 import numpy as np
 from numpy.typing import NDArray
 
-from uqkernels.metrics._inputs import Values, as_array, sklearn_metrics
+from ._inputs import Values, as_array, sklearn_metrics
 
 
 def auroc(positive: Values, negative: Values) -> float:

@@ -4,14 +4,11 @@
 shape too, is true where a point counts. All points are pooled, so pass one column to score one output.
 """
 
-from statistics import NormalDist
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from uqkernels.metrics._inputs import Values
-from uqkernels.ops.fisher import gaussian_nll
+from ..ops.fisher import gaussian_nll
+from ._inputs import Values, as_tensor, check_bins
 
 
 def rmse(mean: Values, target: Values, *, mask: Values | None = None) -> float:
@@ -38,39 +35,36 @@ def regression_ece(
     mean: Values, std: Values, target: Values, *, bins: int = 10, mask: Values | None = None
 ) -> float:
     """mean_j |q_j − 1/bins|, where q_j is the share of Φ((y − μ)/σ) in the j-th of `bins` equal bins."""
-    if bins < 2:
-        raise ValueError(f"bins must be at least 2, got {bins}")
+    check_bins(bins, 2)
     mean, std, target = _points(mask, mean=mean, std=std, target=target)
     shares = torch.histc(torch.special.ndtr((target - mean) / std), bins, 0, 1) / len(target)
     return float((shares - 1 / bins).abs().mean())
 
 
-def weak_lensing_score(
-    mean: Values, std: Values, target: Values, *, error_weight: float = 1000.0, mask: Values | None = None
-) -> float:
-    """−mean over samples of Σ over outputs of (r²/σ² + ln σ² + `error_weight` r²); higher is better.
+def weak_lensing_score(mean: Values, std: Values, target: Values, *, mask: Values | None = None) -> float:
+    """−mean over samples of Σ over outputs of (r²/σ² + ln σ² + 1000 r²); higher is better.
 
     Samples run along the first axis. One whose outputs are all masked does not count.
     """
-    rows = len(torch.atleast_1d(_as_tensor(mean)))
+    rows = len(torch.atleast_1d(as_tensor(mean)))
     mean, std, target = _points(mask, mean=mean, std=std, target=target)
-    samples = rows if mask is None else int(_as_tensor(mask).reshape(rows, -1).any(1).sum())
+    samples = rows if mask is None else int(as_tensor(mask).reshape(rows, -1).any(1).sum())
     misfit = 2 * gaussian_nll(mean, 2 * std.log(), target, reduction="sum")
-    return -float(misfit + error_weight * (target - mean).square().sum()) / samples
+    return -float(misfit + 1000 * (target - mean).square().sum()) / samples
 
 
-def interval_half_width(level: float) -> float:
+def interval_half_width(level: float) -> Tensor:
     """How many deviations a central Gaussian interval of mass `level` reaches to either side."""
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1 (0.95 for a 95% interval), got {level}")
-    return -NormalDist().inv_cdf((1 - level) / 2)
+    return -torch.special.ndtri(torch.tensor((1 - level) / 2, dtype=torch.float64, device="cpu"))
 
 
 def _points(mask: Values | None, **named: Values) -> list[Tensor]:
     """The unmasked points of each argument, as float64 vectors on the CPU."""
-    tensors = {name: _as_tensor(values) for name, values in named.items()}
+    tensors = {name: as_tensor(values) for name, values in named.items()}
     shape = tensors["mean"].shape
-    counted = torch.ones(shape, dtype=torch.bool) if mask is None else _as_tensor(mask)
+    counted = torch.ones(shape, dtype=torch.bool) if mask is None else as_tensor(mask)
     for name, tensor in {**tensors, "mask": counted}.items():
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but mean has shape {list(shape)}")
@@ -85,8 +79,3 @@ def _points(mask: Values | None, **named: Values) -> list[Tensor]:
     if "std" in points and points["std"].min() <= 0:
         raise ValueError(f"std must be positive, got {float(points['std'].min())}")
     return list(points.values())
-
-
-def _as_tensor(values: Values) -> Tensor:
-    # Through NumPy, because torch would round Python floats to float32.
-    return values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
