@@ -12,7 +12,7 @@ from uqkernels.ops.checks import check_tensor
 from uqkernels.ops.dirichlet import evidential_loss
 from uqkernels.ops.jsd import uncertainty_decomposition
 
-require("torch_uncertainty", "torch-uncertainty lightning torchvision", __name__)
+require("torch_uncertainty", "torch-uncertainty lightning rich torchvision", __name__)
 
 from torch_uncertainty import losses, metrics  # noqa: E402
 
