@@ -1,9 +1,9 @@
 # Every target but gpu-check sets up .venv itself; it needs only Python, make and a C++ compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_FILES = $(shell find csrc tests/cuda/shim -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CXX_FILES = $(shell find csrc tests/cuda/shim tests/install -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo doctor test lint format bench roofline gpu-check build build-cpu clean
+.PHONY: demo doctor test test-install lint format bench roofline gpu-check build build-cpu clean
 
 demo: build-cpu
 	$(BIN)/python -m uqkernels demo
@@ -14,6 +14,10 @@ doctor: build
 # One thread for each worker, since the workers already fill the cores.
 test: build .venv/has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
+
+# Slow: installs the package by every route, in environments of its own.
+test-install: .venv/has-test
+	$(BIN)/python -m pytest -v -rs tests/install $(ARGS)
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import re
+import shutil
 import subprocess
 import sys
 
@@ -50,11 +52,13 @@ def test_the_generated_polynomials_are_current():
         assert path.read_text() == text
 
 
-def test_importing_adds_no_heavy_module():
+def test_importing_adds_only_the_ops_to_torch():
+    """bench/import_time.py measures what that costs."""
     code = "import sys, torch; old = set(sys.modules); import uqkernels; print(*set(sys.modules) - old)"
     added = _python("-c", code).stdout.split()
     assert "uqkernels" in added
-    assert not [name for name in added if name.startswith(("triton", "sklearn", "torch._dynamo", "sympy"))]
+    assert {name.partition(".")[0] for name in added} - sys.stdlib_module_names == {"uqkernels"}
+    assert not {"uqkernels.methods", "uqkernels.triton_kernels"} & set(added)
 
 
 def test_without_the_extension_the_reference_serves_and_says_so_once():
@@ -86,6 +90,36 @@ def test_a_missing_compiler_fails_only_a_strict_build():
     strict = _python("setup.py", "--name", CXX="no-such-compiler", UQKERNELS_STRICT_BUILD="1")
     assert strict.returncode != 0
     assert "no C++ compiler" in strict.stderr
+
+
+def test_a_failing_compiler_is_an_error_that_names_the_way_out(tmp_path):
+    """In a copy, since a failed build spoils build/."""
+    for name in ("csrc", "tools"):
+        shutil.copytree(native_build.ROOT / name, tmp_path / name)
+    shutil.copy(native_build.ROOT / "setup.py", tmp_path)
+    command = [sys.executable, "setup.py", "build_ext"]
+    environment = os.environ | {"CXXFLAGS": "--no-such-flag", "UQKERNELS_CUDA": "0"}
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode != 0
+    assert "no-such-flag" in run.stdout
+    assert re.search(r"error: uqkernels._cpu did not build: .*\nSet CXX to another compiler", run.stderr)
+
+
+def test_missing_python_headers_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("sysconfig.get_paths", lambda: {"include": str(tmp_path)})
+    with pytest.raises(FileNotFoundError, match="python3-dev"):
+        native_build.python_includes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built only on Linux")
+def test_cuda_home_overrides_the_path(tmp_path, monkeypatch):
+    for toolkit in ("named", "on-path"):
+        (tmp_path / toolkit / "bin").mkdir(parents=True)
+        (tmp_path / toolkit / "bin" / "nvcc").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "on-path" / "bin"))
+    for home, found in [("", "on-path"), (tmp_path / "named", "named"), (tmp_path, None)]:
+        monkeypatch.setenv("CUDA_HOME", str(home))
+        assert native_build.find_nvcc() == (found and str(tmp_path / found / "bin" / "nvcc"))
 
 
 @pytest.mark.skipif(native_build.find_nvcc() is None, reason="needs nvcc")

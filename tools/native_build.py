@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,9 +47,12 @@ def find_compiler() -> list[str] | None:
 
 
 def find_nvcc() -> str | None:
-    homes = [os.environ.get("CUDA_HOME"), None, "/usr/local/cuda"]
-    found = (shutil.which("nvcc", path=home and f"{home}/bin") for home in homes[homes[0] is None :])
-    return next(filter(None, found), None) if sys.platform == "linux" else None
+    """As in torch, a toolkit that CUDA_HOME names is the only one considered."""
+    if sys.platform != "linux":
+        return None
+    if home := os.environ.get("CUDA_HOME"):
+        return shutil.which("nvcc", path=f"{home}/bin")
+    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
 
 
 def host_command(compiler: list[str], *flags: str) -> list[str]:
@@ -58,7 +62,11 @@ def host_command(compiler: list[str], *flags: str) -> list[str]:
 def python_includes() -> list[str]:
     import pybind11
 
-    return ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_paths()["include"]]
+    headers = sysconfig.get_paths()["include"]
+    # Otherwise this shows only in the last file to be compiled, minutes into the build.
+    if not Path(headers, "Python.h").exists():
+        raise FileNotFoundError(f"{headers} has no Python.h; on Debian and Ubuntu, install python3-dev")
+    return ["-isystem", pybind11.get_include(), "-isystem", headers]
 
 
 def _output(*command: str) -> str:
@@ -86,10 +94,14 @@ def cpu_kernel_units(compiler: list[str], *flags: str) -> list[Unit]:
     ]
 
 
+def cpu_module_unit(compiler: list[str], *flags: str) -> Unit:
+    return Unit("module", CSRC / "cpu" / "module.cpp", host_command(compiler, *flags, *python_includes()))
+
+
 def build_cpu(compiler: list[str], folder: Path, output: Path, *flags: str) -> None:
     flags = (*_openmp_flags(compiler), *flags)
-    module = Unit("module", CSRC / "cpu" / "module.cpp", host_command(compiler, *flags, *python_includes()))
-    build([*cpu_kernel_units(compiler, *flags), module], [*compiler, *flags], folder, output)
+    units = [*cpu_kernel_units(compiler, *flags), cpu_module_unit(compiler, *flags)]
+    build(units, [*compiler, *flags], folder, output)
 
 
 def architecture_flags(nvcc: str, wanted: str | None) -> list[str]:
@@ -135,11 +147,12 @@ def cuda_units(command: list[str], csrc: Path = CSRC) -> list[Unit]:
 
 def build_cuda(compiler: list[str], nvcc: str, folder: Path, output: Path) -> None:
     architectures = architecture_flags(nvcc, os.environ.get("TORCH_CUDA_ARCH_LIST"))
-    host = ["-ccbin", compiler[-1], "-Xcompiler=-fPIC,-fvisibility=hidden"]
-    units = cuda_units(device_command(nvcc, *host, *architectures, "-Xfatbin=-compress-all"))
+    # nvcc takes a bare program, and CXX may be something like "ccache g++ -pthread".
+    target = ["-ccbin", [*takewhile(lambda word: not word.startswith("-"), compiler)][-1], *architectures]
+    flags = ["-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
+    units = cuda_units(device_command(nvcc, *target, *flags))
     # The static runtime lets the module load where there is no driver, and beside any torch.
-    link = [nvcc, "-ccbin", compiler[-1], *architectures, "-cudart=static", "-Xlinker=--exclude-libs=ALL"]
-    build(units, link, folder, output)
+    build(units, [nvcc, *target, "-cudart=static", "-Xlinker=--exclude-libs=ALL"], folder, output)
 
 
 def build(units: Sequence[Unit], link: list[str], folder: Path, output: Path) -> None:
@@ -163,7 +176,8 @@ def build(units: Sequence[Unit], link: list[str], folder: Path, output: Path) ->
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "build.ninja").write_text("\n".join(lines) + "\n")
     ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
-    subprocess.run([ninja, "-C", folder, "-j", os.environ.get("MAX_JOBS", str(os.cpu_count()))], check=True)
+    jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count())
+    subprocess.run([ninja, "-C", str(folder), "-j", jobs], check=True)
     # Replaced, not overwritten: a running process may have the old library mapped.
     output.parent.mkdir(parents=True, exist_ok=True)
     Path(shutil.copy2(folder / "library.so", output.with_suffix(".new"))).replace(output)

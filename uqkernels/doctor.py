@@ -78,6 +78,7 @@ def examine(name: str) -> tuple[bool, str]:
 def main() -> int:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     print(f"uqkernels {uq.__version__}, torch {torch.__version__}, Python {platform.python_version()}, {gpu}")
+    print(f"imported from {uq.__path__[0]}")
     print(f"{'reference':10} usable on any device")
     healthy = True
     for name in selection.FUSED:
