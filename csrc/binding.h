@@ -137,6 +137,9 @@ class Binding {
     read("beta", beta);
     options.beta = float(beta), options.beta_complement = float(1 - beta);
     const double classes = double(call.classes);
+    double smoothing = 0;
+    read("label_smoothing", smoothing);
+    options.label_kept = float(1 - smoothing), options.label_floor = float(smoothing / classes);
     options.uniform_kl_constant = float((classes - 1) * (std::log(classes) - 1) - std::lgamma(classes));
   }
 };

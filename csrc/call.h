@@ -58,7 +58,8 @@ struct Options {
   Reduction reduction;
   int64_t ignore_index;
   float clip, beta, beta_complement, concentration;
-  float uniform_kl_constant;  // (C - 1) ln C - ln Γ(C) - C + 1, which needs double
+  float uniform_kl_constant;      // (C - 1) ln C - ln Γ(C) - C + 1, which needs double
+  float label_kept, label_floor;  // smoothing makes kept · y + floor of y
   bool kl_mask_target, reverse, from_logits, full;
 };
 

@@ -119,6 +119,9 @@ class Call(NamedTuple):
     concentration: float = 0.0
     beta: float = 0.0
     beta_complement: float = 0.0
+    label_kept: float = 1.0  # smoothing makes kept · y + floor of y
+    label_floor: float = 0.0
+    soft_target: tl.constexpr = None  # it has a number for each class
     activation: tl.constexpr = None
     data_term: tl.constexpr = None
     normalize: tl.constexpr = None

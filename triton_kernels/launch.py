@@ -11,10 +11,10 @@ from triton import cdiv
 
 from ..backends import layout
 from ..backends.kernels import Value
-from . import dirichlet, fisher, jsd, losses, mixture, mixture_uncertainty, schedule
+from . import dirichlet, fisher, jsd, losses, mixture, mixture_uncertainty, schedule, soft_labels
 from .arguments import Call, Inputs, Number, Operand, Outputs, Reduction, hide
 
-_FAMILIES = (dirichlet, fisher, jsd, mixture, mixture_uncertainty)
+_FAMILIES = (dirichlet, fisher, jsd, mixture, mixture_uncertainty, soft_labels)
 _RUNTIME_OPTIONS = ("clip", "concentration", "beta")
 # AMD counts a grid's threads in 32 bits, and a program there has up to 256.
 _MOST_PROGRAMS = 2**24 - 1 if torch.version.hip else 2**31 - 1
@@ -135,6 +135,11 @@ class Pass:
             for name, value in {"from_logits": True, **call.options}.items()
             if name in Call._fields
         }
+        if "label_smoothing" in call.options:
+            smoothing = call.options["label_smoothing"]
+            target = dict(zip((x.name for x in call.kernel.inputs), call.inputs, strict=True))["target"]
+            options["soft_target"] = tl.constexpr(cast(layout.View, target).per_class)
+            options.update(label_kept=1.0 - smoothing, label_floor=smoothing / classes)
         return Call(
             middle=hide(middle),
             inner=hide(inner // inner_multiple),

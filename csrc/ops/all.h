@@ -6,6 +6,7 @@
 #include "ops/jsd.h"
 #include "ops/mixture.h"
 #include "ops/mixture_uncertainty.h"
+#include "ops/soft_labels.h"
 
 namespace uq {
 
@@ -14,7 +15,7 @@ struct OpList {};
 
 using AllOps = OpList<DirichletKl, DirichletPairKl, EvidentialLoss, MixtureLoss, MixtureTargetKl,
                       MixtureUncertainty, FisherProxy, FisherPrecondition, Fisher8Loss, GaussianNll, Entropy,
-                      UncertaintyDecomposition, JsDivergence>;
+                      UncertaintyDecomposition, JsDivergence, SoftEvidentialLoss, SoftMixtureLoss>;
 
 // What a schedule must reserve for an op.
 struct OpInfo {

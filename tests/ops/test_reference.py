@@ -116,6 +116,44 @@ def test_evidential_loss(z, gate, activation, prior, masked):
         close(actual, wanted + mp.mpf(0.1) / 4 * penalty(alpha, 2, masked))
 
 
+@given(
+    drawn(2, 4),
+    drawn(4, low=-30, high=3),
+    drawn(4, low=0.01, high=1),
+    st.sampled_from([0.0, 1e-12, 0.1]),
+    st.sampled_from([1e-6, 1.0]),
+    st.booleans(),
+)
+def test_soft_labels(z, log_target, gate, smoothing, prior, masked):
+    target, weights = log_target.exp(), z.new_tensor([1.0, 3.0])
+    y = [(1 - mp.mpf(smoothing)) * x + mp.mpf(smoothing) / 4 for x in normalized(exact(target))]
+    heads = [[mp.exp(u) + mp.mpf(prior) for u in head] for head in exact(z)]
+    seen = [[x + (1 - x) * a if masked else a for x, a in zip(y, alpha, strict=True)] for alpha in heads]
+    penalties = [kl(alpha, [1] * 4) / 2 for alpha in seen]
+
+    def log_loss(p):
+        return -mp.fdot(y, map(mp.log, normalized(product(p, exact(gate)))))
+
+    def brier(q):
+        return sum((a - b) ** 2 for a, b in zip(y, q, strict=True))
+
+    p, s = normalized(heads[0]), sum(heads[0])
+    options = {"prior": prior, "kl_weight": 0.5, "kl_mask_target": masked, "label_smoothing": smoothing}
+    for data_term, used_gate, wanted in [
+        ("log", gate, log_loss(p)),
+        ("brier", gate, brier(normalized(product(p, exact(gate))))),
+        ("mse", None, brier(p) + sum(x * (1 - x) for x in p) / (s + 1)),
+        ("digamma", None, mp.digamma(s) - mp.fdot(y, map(mp.digamma, heads[0]))),
+    ]:
+        close(
+            uq.evidential_loss(z[0], target, data_term=data_term, gate=used_gate, **options),
+            wanted + penalties[0],
+        )
+    w = normalized(exact(weights))
+    wanted = log_loss(mixed(w, map(normalized, heads))) + mp.fdot(w, penalties)
+    close(uq.mixture_loss(z, weights, target, gate=gate, member_dim=0, **options), wanted)
+
+
 def test_class_weights_and_the_mean_follow_cross_entropy():
     z, target, weight = (
         logits(6, 3).double(),

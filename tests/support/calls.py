@@ -13,6 +13,11 @@ def _labels(z):
     return (torch.arange(z[..., 0, 0].numel(), device=z.device) % z.shape[-1]).reshape(rows)
 
 
+def _soft_labels(z):
+    """They depend only on the shape of z, since they get no gradient."""
+    return 1 / (1 + (torch.arange(z.shape[-1], device=z.device) - _labels(z).unsqueeze(-1)).square())
+
+
 def _weights(z):
     return z[..., 0].sigmoid()
 
@@ -27,6 +32,15 @@ CALLS = {
     "evidential_loss": lambda z: uq.evidential_loss(z[..., 0, :], _labels(z), gate=z[..., 1, :].sigmoid()),
     "dirichlet_uncertainty": lambda z: uq.dirichlet_uncertainty(z, return_probs=True),
     "mixture_loss": lambda z: uq.mixture_loss(z, _weights(z), _labels(z), member_dim=-2),
+    "soft_evidential_loss": lambda z: uq.evidential_loss(
+        z[..., 0, :],
+        _soft_labels(z),
+        gate=z[..., 1, :].sigmoid(),
+        class_weight=torch.arange(z.shape[-1], device=z.device).cos() + 2,
+    ),
+    "soft_mixture_loss": lambda z: uq.mixture_loss(
+        z, _weights(z), _labels(z), label_smoothing=0.1, member_dim=-2
+    ),
     "mixture_target_kl": lambda z: uq.mixture_target_kl(
         z[..., :1, :], _labels(z), concentration=50.0, member_scale=_weights(z), member_dim=-2
     ),

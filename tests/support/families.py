@@ -40,8 +40,23 @@ def dirichlet_pair_kl(b):
     )
 
 
-def _penalised_loss(b, op, class_weight=False):
+def _hard_labels(b):
+    """Returns which rows count, and their labels as one-hot rows."""
     counts = b.target()
+    return counts, b.inputs["target"].values.long().unsqueeze(-1) == torch.arange(b.classes)
+
+
+def _soft_labels(b):
+    if b.chance(3):
+        b.options["label_smoothing"] = b.pick(0.1, 1e-9, 1e-4, 1.0)
+        return _hard_labels(b)
+    b.options["label_smoothing"] = b.pick(0.0, 0.0, 0.1, 1e-9)
+    target = b.soft_target()
+    return (target != 0).any(-1), (target / target.sum(-1, keepdim=True)).nan_to_num(0).clamp(0, 1)
+
+
+def _penalised_loss(b, op, labels, class_weight=False):
+    counts, shares = labels(b)
     b.reduction()
     b.options["kl_mask_target"] = b.chance(2)
     kl_weight = b.pick(None, 0.0, 1.0, 1e-3)
@@ -49,7 +64,7 @@ def _penalised_loss(b, op, class_weight=False):
     weight = counts.double()
     if class_weight:
         table = b.add("class_weight", b.uniform("c", 0.1, 1), "c")
-        weight = weight * table[b.inputs["target"].values.long().clamp(0, b.classes - 1)]
+        weight = weight * (shares * table).sum(-1)
     return b.case(
         op,
         lambda x: {"value": ("r", bounds.entropy(x["value"]) + kl_weight * 1e-6 * b.classes)},
@@ -59,18 +74,26 @@ def _penalised_loss(b, op, class_weight=False):
     )
 
 
-def evidential_loss(b):
+def evidential_loss(b, labels=_hard_labels):
     b.evidence()
     if b.options.setdefault("data_term", b.pick("log", "brier", "mse", "digamma")) in ("log", "brier"):
         b.gate()
-    return _penalised_loss(b, uqkernels.evidential_loss, class_weight=b.chance(3))
+    return _penalised_loss(b, uqkernels.evidential_loss, labels, class_weight=b.chance(3))
 
 
-def mixture_loss(b):
+def mixture_loss(b, labels=_hard_labels):
     b.evidence()
     b.weights("log")
     b.gate()
-    return _penalised_loss(b, uqkernels.mixture_loss)
+    return _penalised_loss(b, uqkernels.mixture_loss, labels)
+
+
+def soft_evidential_loss(b):
+    return evidential_loss(b, _soft_labels)
+
+
+def soft_mixture_loss(b):
+    return mixture_loss(b, _soft_labels)
 
 
 def mixture_target_kl(b):
@@ -186,11 +209,19 @@ def js_divergence(b):
     )
 
 
-WITH_MEMBERS = (mixture_loss, mixture_target_kl, mixture_uncertainty, fisher_proxy, uncertainty_decomposition)
+WITH_MEMBERS = (
+    mixture_loss,
+    soft_mixture_loss,
+    mixture_target_kl,
+    mixture_uncertainty,
+    fisher_proxy,
+    uncertainty_decomposition,
+)
 ALL = (
     dirichlet_kl,
     dirichlet_pair_kl,
     evidential_loss,
+    soft_evidential_loss,
     dirichlet_uncertainty,
     entropy,
     js_divergence,

@@ -111,6 +111,22 @@ class Builder:
         self.add("target", labels.to(dtype), "r")
         return self.inputs["target"].values.long() != ignored
 
+    def soft_target(self):
+        """Spread out, mixed up, or all but one-hot, often at the largest logit. Returns it as stored."""
+        logits = self.inputs["logits"].values.double().nan_to_num()
+        scores = self.uniform("rc") if self.chance(2) else logits.mean(-2) if "k" in self.axes else logits
+        first, second = (
+            x.argmax(-1, keepdim=True) == torch.arange(self.classes) for x in (scores, self.uniform("rc"))
+        )
+        regime, rest = self.pick("spread", "mixup", "peak"), self.pick(1e-9, 0.5, 1e-4, 1e-7, 1e-13, 0.0)
+        if regime == "spread":
+            values = self.pattern("rc", -9, 9).softmax(-1)
+        else:
+            others = second.double() if regime == "mixup" else self.uniform("rc", 0, 2 / self.classes)
+            values = (1 - rest) * first.double() + rest * others
+        values = values * self.pick(1, 1, 50) * self.some_rows(self.pick(1, 0.7, 1, 0.7, 0)).unsqueeze(-1)
+        return self.add("target", self.spoil(values, self.pick(-1.0, math.nan, math.inf)), "rc")
+
     def weights(self, gradient):
         """Returns them normalised, for every row."""
         axes = self.pick("rk", None, "k")

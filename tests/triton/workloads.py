@@ -89,6 +89,19 @@ def _mixture_loss(w):
     return uq.mixture_loss(logits, w.tensor("rk"), w.labels(), **options)
 
 
+def _soft_evidential_loss(w):
+    options = w.extra(gate="rc", data_term="brier", class_weight=torch.ones(w.shape.classes))
+    options = {"data_term": "digamma", "label_smoothing": w.scalar / 2, **w.evidence(), **options}
+    return uq.evidential_loss(w.tensor("rc"), w.tensor("rc").detach(), kl_weight=w.scalar, dim=1, **options)
+
+
+def _soft_mixture_loss(w):
+    logits, options = w.heads()
+    options.update(w.extra(gate="rc", kl_mask_target=True), kl_weight=w.scalar)
+    target = w.tensor("rc").detach() if w.loaded else w.labels()
+    return uq.mixture_loss(logits, w.tensor("rk"), target, label_smoothing=w.scalar / 2, **options)
+
+
 def _mixture_target_kl(w):
     logits, options = w.heads()
     return mixture_target_kl(logits, w.labels(), concentration=w.scalar, reverse=w.loaded, **options)
@@ -133,4 +146,6 @@ KERNELS = {
     "entropy": lambda w: uq.entropy(w.tensor("rc"), temperature=w.scalar, dim=1),
     "uncertainty_decomposition": _decomposition,
     "js_divergence": _js_divergence,
+    "soft_evidential_loss": _soft_evidential_loss,
+    "soft_mixture_loss": _soft_mixture_loss,
 }

@@ -4,7 +4,7 @@ Checks, allocation, layout and the torch registration are all derived from these
 in the order of the enums in csrc/ops/; the first input fixes the shape of the others.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -29,7 +29,7 @@ class Axes(Enum):
 class Kind(Enum):
     DIFFERENTIABLE = "differentiable"
     CONSTANT = "constant"
-    LABEL = "label"
+    LABEL = "label"  # class indices; with a class axis, a floating number for each class
     MASK = "mask"
 
 
@@ -39,7 +39,7 @@ class Operand:
     axes: Axes
     kind: Kind = Kind.DIFFERENTIABLE
     optional: bool = False  # an input that may be None, or the output behind `return_probs`
-    shared_axes: Axes | None = None  # the shape it may have instead, the same for all rows
+    shared_axes: Axes | None = None  # the smaller shape that it may have instead
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +73,14 @@ def _per_row(*names: str) -> tuple[Operand, ...]:
 
 def _annealed(name: str) -> Operand:
     return Operand(name, Axes.SCALAR, Kind.CONSTANT)
+
+
+def _with_soft_labels(loss: Kernel, row_slots: int, member_slots: int = 0) -> Kernel:
+    """The same loss for a distribution over the classes: a floating target, smoothing, or both."""
+    soft_target = replace(_TARGET, axes=Axes.ROW_CLASS, shared_axes=Axes.ROW)
+    inputs = tuple(soft_target if operand is _TARGET else operand for operand in loss.inputs)
+    options = (*loss.options, "label_smoothing")
+    return Kernel(f"soft_{loss.name}", inputs, loss.outputs, options, row_slots, member_slots)
 
 
 _LOGITS = Operand("logits", Axes.ALL)
@@ -118,6 +126,8 @@ MIXTURE_LOSS = Kernel(
     row_slots=3,
     member_slots=6,
 )
+SOFT_EVIDENTIAL_LOSS = _with_soft_labels(EVIDENTIAL_LOSS, row_slots=10)
+SOFT_MIXTURE_LOSS = _with_soft_labels(MIXTURE_LOSS, row_slots=6, member_slots=5)
 MIXTURE_TARGET_KL = Kernel(
     "mixture_target_kl",
     (*_HEADS, _TARGET),

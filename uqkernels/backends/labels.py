@@ -9,7 +9,7 @@ from .kernels import Kernel, Kind, Options, Value
 
 def check_labels(kernel: Kernel, inputs: tuple[Value, ...], options: Options) -> None:
     for operand, value in zip(kernel.inputs, inputs, strict=True):
-        if operand.kind is Kind.LABEL and isinstance(value, Tensor):
+        if operand.kind is Kind.LABEL and isinstance(value, Tensor) and not value.is_floating_point():
             classes = cast(Tensor, inputs[0]).shape[options[0]]
             ignore_index = kernel.named_options(options)["ignore_index"]
             labels = value.long()

@@ -37,7 +37,8 @@ def _to_reference(
         return None
     if not isinstance(value, Tensor):
         return torch.ones((), dtype=torch.float64, device=device) * value
-    dtype = {Kind.LABEL: torch.int64, Kind.MASK: torch.bool}.get(operand.kind, torch.float64)
+    is_index = operand.kind is Kind.LABEL and not value.is_floating_point()
+    dtype = torch.int64 if is_index else torch.bool if operand.kind is Kind.MASK else torch.float64
     value = (value if operand.kind is Kind.DIFFERENTIABLE else value.detach()).to(device).to(dtype)
     value = value.permute(_order(geometry, geometry.axes_given(operand, value)))
     if kernel.pointwise:

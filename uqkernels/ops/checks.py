@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..backends.geometry import Geometry
 from ..backends.kernels import Axes, Kernel, Kind, Operand, Options, Value
@@ -52,6 +53,20 @@ def scalar(name: str, value: Any, *, above: float = -math.inf, least: float = -m
     return number(name, value, above=above, least=least)
 
 
+def soft_label_options(target: Tensor, label_smoothing: float) -> Options:
+    """What a loss's kernel for soft labels adds to its options; nothing if hard labels will do."""
+    if type(label_smoothing) is not float:
+        label_smoothing = number("label_smoothing", label_smoothing)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must lie between 0 and 1, got {label_smoothing}")
+    if not (isinstance(target, Tensor) and target.is_floating_point()):
+        return (label_smoothing,) if label_smoothing > 0 else ()
+    has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(target).tangent is not None
+    if has_tangent or (target.requires_grad and torch.is_grad_enabled()):
+        raise ValueError("target gets no gradient, but it requires one; pass target.detach()")
+    return (label_smoothing,)
+
+
 def member_axis(member_dim: int) -> int:
     """To a kernel, None means one member and no such axis."""
     if member_dim is None:
@@ -87,7 +102,7 @@ def _check_type(operand: Operand, value: Tensor) -> None:
     name, dtype = operand.name, value.dtype
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
         raise TypeError(f"{name} must be an ordinary dense tensor")
-    if operand.kind is Kind.LABEL:
+    if operand.kind is Kind.LABEL and not (operand.axes is Axes.ROW_CLASS and dtype.is_floating_point):
         if dtype.is_floating_point:
             raise TypeError(
                 f"{name} must hold integer class indices, got {dtype}; soft labels are not supported"
@@ -119,6 +134,22 @@ def _check_axes(kernel: Kernel, first: Tensor, options: Options) -> None:
         check_axis("member_dim", member_dim, name, first)
         if member_dim % first.dim() == dim % first.dim():
             raise ValueError(f"member_dim={member_dim} and dim={dim} are the same axis of {name}")
+
+
+def _check_soft_target(geometry: Geometry, target: Tensor, logits: Tensor, ignore_index: int) -> None:
+    """Its type says whether it holds soft labels or class indices, and its shape must agree."""
+    soft, indices = geometry.shape_of(Axes.ROW_CLASS), geometry.shape_of(Axes.ROW)
+    if tuple(target.shape) != (soft if target.is_floating_point() else indices):
+        raise ValueError(
+            f"target must be floating soft labels of shape {list(soft)} or integer class indices of shape "
+            f"{list(indices)} to go with logits of shape {list(logits.shape)}, "
+            f"got {target.dtype} of shape {list(target.shape)}"
+        )
+    if target.is_floating_point() and 0 <= ignore_index < geometry.shape_of(Axes.CLASS)[0]:
+        raise ValueError(
+            f"ignore_index={ignore_index} names a class, which soft labels cannot ignore; "
+            "a row of zeros in target does not count"
+        )
 
 
 def _check_shape(geometry: Geometry, operand: Operand, value: Tensor, first_name: str, first: Tensor) -> None:
@@ -155,6 +186,8 @@ def check_call(kernel: Kernel, inputs: tuple[Value, ...], options: Options) -> N
         )
     for operand, value in zip(kernel.inputs[1:], inputs[1:], strict=True):
         if isinstance(value, Tensor):
+            if operand.kind is Kind.LABEL and operand.axes is Axes.ROW_CLASS:
+                _check_soft_target(geometry, value, first, kernel.named_options(options)["ignore_index"])
             _check_shape(geometry, operand, value, first_name, first)
             if value.device != first.device and not (operand.axes is Axes.SCALAR and value.is_cpu):
                 raise ValueError(

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..backends import kernels
-from .checks import check_axis, check_tensor, scalar
+from .checks import check_axis, check_tensor, scalar, soft_label_options
 from .dispatch import run
 from .results import EvidentialUncertainty
 
@@ -44,6 +44,7 @@ def evidential_loss(
     scale: Tensor | None = None,
     class_weight: Tensor | None = None,
     ignore_index: int = -100,
+    label_smoothing: float = 0.0,
     reduction: str = "mean",
     dim: int = -1,
 ) -> Tensor:
@@ -51,27 +52,31 @@ def evidential_loss(
 
     Args:
         logits: any rank, with the classes along `dim`.
-        target: class indices, shaped like the logits without `dim`.
+        target: class indices, shaped like the logits without `dim`; or soft labels y, floating and shaped
+            like the logits. Each row of those is divided by its sum, and a row of zeros does not count.
+            They get no gradient.
         data_term: "log", "brier", "mse" or "digamma".
         kl_weight: a number or a 0-d tensor; None means 0.1 / C.
-        kl_mask_target: whether the KL sees a concentration of 1 for the target class.
+        kl_mask_target: whether the KL sees y + (1 − y) α in place of α, which is 1 at a hard label.
         gate: positive factors on the probabilities, shaped like the logits ("log" and "brier" only).
         activation: "exp", "softplus", "relu" or "identity".
         prior: a number, or a 0-d tensor that may be learned.
         clip: "exp" sees the logits clamped to ±clip; at most 60.
         scale: a factor on each row's evidence.
-        class_weight: `[C]`; weighs each row by its target, as in cross_entropy.
-        ignore_index: rows with this target do not count.
+        class_weight: `[C]`; weighs each row by its target's entry, or by their mean under soft labels.
+        ignore_index: rows with this class index do not count.
+        label_smoothing: the share of each row's labels that is spread evenly over the classes.
         reduction: "mean", "sum" or "none".
         dim: the class axis.
     """
     if gate is not None and data_term in ("mse", "digamma"):
         raise ValueError(f"gate needs data_term 'log' or 'brier', got {data_term!r}")
     kl_weight = checked_kl_weight(kl_weight, logits, dim)
+    soft = soft_label_options(target, label_smoothing)
     return run(
-        kernels.EVIDENTIAL_LOSS,
+        kernels.SOFT_EVIDENTIAL_LOSS if soft else kernels.EVIDENTIAL_LOSS,
         (logits, scale, scalar("prior", prior, least=0), gate, target, kl_weight, class_weight),
-        (dim, activation, clip, data_term, kl_mask_target, ignore_index, reduction),
+        (dim, activation, clip, data_term, kl_mask_target, ignore_index, reduction, *soft),
     )[0]
 
 

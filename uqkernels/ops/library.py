@@ -16,7 +16,7 @@ from .plans import plan_for
 _OPTION_TYPES = {
     "int": ("dim", "ignore_index"),
     "int?": ("member_dim", "output_dim"),
-    "float": ("clip", "beta", "concentration"),
+    "float": ("clip", "beta", "concentration", "label_smoothing"),
     "str": ("activation", "data_term", "normalize", "reduction"),
     "bool": ("kl_mask_target", "reverse", "return_probs", "from_logits", "full"),
 }

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..backends import kernels
-from .checks import member_axis, number, scalar
+from .checks import member_axis, number, scalar, soft_label_options
 from .dirichlet import checked_kl_weight
 from .dispatch import run
 from .results import EvidentialUncertainty
@@ -23,6 +23,7 @@ def mixture_loss(
     scale: Tensor | None = None,
     member_scale: Tensor | None = None,
     ignore_index: int = -100,
+    label_smoothing: float = 0.0,
     reduction: str = "mean",
     member_dim: int,
     dim: int = -1,
@@ -33,6 +34,7 @@ def mixture_loss(
         logits: every head's logits, with the heads along `member_dim` and the classes along `dim`.
         weights: non-negative, shaped like the logits without `dim`, or `[K]`; divided by their sum.
             None is uniform.
+        target: class indices, one for each row; or soft labels, shaped like the logits without `member_dim`.
         gate: positive factors on the mixed probabilities, shaped like the logits without `member_dim`.
         member_scale: makes K heads from shared logits, which then have size 1 along `member_dim`.
             It is shaped like the weights of each row, and head k's logits are `member_scale[k] · logits`.
@@ -40,10 +42,11 @@ def mixture_loss(
     The other arguments mean what they do in `evidential_loss`.
     """
     kl_weight = checked_kl_weight(kl_weight, logits, dim)
+    soft = soft_label_options(target, label_smoothing)
     return run(
-        kernels.MIXTURE_LOSS,
+        kernels.SOFT_MIXTURE_LOSS if soft else kernels.MIXTURE_LOSS,
         (logits, scale, scalar("prior", prior, least=0), member_scale, weights, gate, target, kl_weight),
-        (dim, member_axis(member_dim), activation, clip, kl_mask_target, ignore_index, reduction),
+        (dim, member_axis(member_dim), activation, clip, kl_mask_target, ignore_index, reduction, *soft),
     )[0]
 
 

@@ -8,6 +8,7 @@ from .dirichlet import dirichlet_kl, dirichlet_pair_kl, evidential_loss
 from .fisher import fisher8_loss, fisher_precondition, gaussian_nll
 from .jsd import entropy, js_divergence, uncertainty_decomposition
 from .mixture import fisher_proxy, mixture_loss, mixture_target_kl, mixture_uncertainty
+from .soft_labels import soft_evidential_loss, soft_mixture_loss
 
 __all__ = [
     "dirichlet_kl",
@@ -22,5 +23,7 @@ __all__ = [
     "mixture_loss",
     "mixture_target_kl",
     "mixture_uncertainty",
+    "soft_evidential_loss",
+    "soft_mixture_loss",
     "uncertainty_decomposition",
 ]

@@ -10,7 +10,7 @@ from .rows import Labels, blank, blank_optional, member_weights, mix, nan_unless
 from .special import categorical_kl, g, never_negative, shannon_entropy
 
 
-def _heads(
+def head_concentrations(
     logits: Tensor,
     member_scale: Tensor | None,
     scale: Tensor | None,
@@ -45,7 +45,7 @@ def mixture_loss(
     ignore_index: int,
 ) -> tuple[Tensor, Tensor]:
     labels = Labels.of(target, logits.shape[-1], ignore_index)
-    alpha = _heads(logits, member_scale, scale, prior, activation, clip, labels.counts)
+    alpha = head_concentrations(logits, member_scale, scale, prior, activation, clip, labels.counts)
     if weights is not None:
         weights = blank(labels.counts, weights.expand(alpha.shape[:-1]))
     w = member_weights(weights, alpha)
@@ -68,7 +68,7 @@ def mixture_target_kl(
     ignore_index: int,
 ) -> tuple[Tensor, Tensor]:
     labels = Labels.of(target, logits.shape[-1], ignore_index)
-    alpha = _heads(logits, member_scale, scale, prior, activation, clip, labels.counts)
+    alpha = head_concentrations(logits, member_scale, scale, prior, activation, clip, labels.counts)
     wanted = 1 + (concentration - 1) * labels.one_hot.unsqueeze(-2).to(alpha.dtype)
     return labels.finish((kl_between(alpha, wanted) if reverse else kl_between(wanted, alpha)).mean(-1))
 
@@ -84,7 +84,7 @@ def mixture_uncertainty(
     activation: str,
     clip: float,
 ) -> tuple[Tensor, ...]:
-    alpha = _heads(logits, member_scale, scale, prior, activation, clip)
+    alpha = head_concentrations(logits, member_scale, scale, prior, activation, clip)
     w, p, strengths = member_weights(weights, alpha), normalized(alpha), alpha.sum(-1)
     mean = mix(w, p)
     probs = gated(mean, gate)
