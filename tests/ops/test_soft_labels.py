@@ -61,13 +61,13 @@ def test_the_kl_sees_what_a_nearly_hard_label_leaves_of_a_huge_concentration(bac
 
 
 @both_ops
-@pytest.mark.parametrize("bad", [-0.5, math.nan, math.inf])
-def test_a_bad_entry_makes_its_row_nan_and_no_other(backend, loss, bad):
-    z, target = logits(2, 2, 4, device=backend.device), torch.tensor([[0.5, bad, 0, 0], [0.2, 0.8, 0, 0]])
-    assert loss(z, target.to(z.device), reduction="none").isnan().tolist() == [True, False]
+def test_a_bad_entry_makes_its_row_nan_and_no_other(backend, loss):
+    z = logits(4, 2, 4, device=backend.device)
+    target = torch.tensor([[0.5, entry, 0, 0] for entry in (-0.5, math.nan, math.inf, 0.5)])
+    assert loss(z, target.to(z.device), reduction="none").isnan().tolist() == [True, True, True, False]
     gradient = _results(loss, z, target)[1]
-    assert gradient[0, 0].isnan().all()
-    assert gradient[1].isfinite().all()
+    assert gradient[:3, 0].isnan().all()
+    assert gradient[3].isfinite().all()
 
 
 def test_a_class_that_the_gate_closes_costs_nothing_unless_it_is_labelled(backend):

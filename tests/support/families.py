@@ -209,6 +209,7 @@ def js_divergence(b):
     )
 
 
+SOFT = (soft_evidential_loss, soft_mixture_loss)
 WITH_MEMBERS = (
     mixture_loss,
     soft_mixture_loss,

@@ -83,6 +83,7 @@ def test_each_kernel_agrees_with_the_cpu_on_all_it_writes(kernel):
         ("uncertainty_decomposition", SHAPES["medium"], "medium"),
         ("entropy", SHAPES["ragged"], "wide"),
         ("uncertainty_decomposition", Shape(1, 1024, 10), "wide"),
+        ("soft_mixture_loss", Shape(2, 17, 70), "wide"),
         ("evidential_loss", SHAPES["strided"], "strided"),
         ("fisher_proxy", Shape(1, 5, 3, 70), "strided"),
         ("entropy", Shape(1, 1, 1030, 33), "strided"),
