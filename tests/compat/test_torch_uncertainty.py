@@ -47,6 +47,17 @@ def test_dec_loss(fused, loss_type, options, epoch):
     assert_same_as_peer(*losses, EVIDENCE, TARGETS, epoch)
 
 
+def test_dec_loss_takes_mixups_targets(fused):
+    """The original refuses them, but its terms are written for any label distribution."""
+    ours, theirs = (kind(reg_weight=0.3, reduction="none") for kind in both("DECLoss"))
+    soft = logits(16, 5).cos().softmax(-1)
+    assert_same_as_peer(
+        lambda evidence: ours(evidence, soft),
+        lambda evidence: theirs._log_loss(evidence, soft) + 0.3 * theirs._kldiv_reg(evidence, soft),
+        EVIDENCE,
+    )
+
+
 def test_dec_loss_refuses_what_the_original_does():
     for kind in both("DECLoss"):
         with pytest.raises(ValueError, match="epoch"):
@@ -55,7 +66,7 @@ def test_dec_loss_refuses_what_the_original_does():
         both("DECLoss")[0]()(torch.zeros(2, 4, 4, 4), torch.zeros(2, 4, 4, dtype=torch.long))
 
 
-def train_in_the_routine(loss, **options):
+def train_in_the_routine(loss):
     """Each step's loss, and the final weights. One batch an epoch."""
     from lightning.pytorch import Trainer
     from torch_uncertainty.routines import ClassificationRoutine
@@ -64,7 +75,7 @@ def train_in_the_routine(loss, **options):
     model, losses = torch.nn.Linear(5, 5), []
     loss.register_forward_hook(lambda module, args, value: losses.append(value.detach()))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    routine = ClassificationRoutine(model, 5, loss, optim_recipe=optimizer, **options)
+    routine = ClassificationRoutine(model, 5, loss, optim_recipe=optimizer)
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )

@@ -37,6 +37,7 @@ CASES = {
             "kl_weight": 0.3,
             "kl_mask_target": False,
             "class_weight": torch.arange(1.0, 6),
+            "label_smoothing": 0.1,
             **EVIDENCE,
             **ROWS,
         },
@@ -44,7 +45,14 @@ CASES = {
     ),
     uq.mixture_loss: (
         uq.nn.MixtureLoss,
-        {"kl_weight": torch.tensor(0.3), "kl_mask_target": True, "member_dim": 1, **EVIDENCE, **ROWS},
+        {
+            "kl_weight": torch.tensor(0.3),
+            "kl_mask_target": True,
+            "label_smoothing": 0.1,
+            "member_dim": 1,
+            **EVIDENCE,
+            **ROWS,
+        },
         lambda z: (
             (z[:, :1].transpose(0, 2), z[..., 2].T.exp(), LABELS),
             {"gate": z[:, 1].T.sigmoid(), **heads(z)},
@@ -130,6 +138,12 @@ def test_a_module_compiles_to_one_graph(function):
 def test_autocast_changes_nothing(function):
     module = module_for(function)
     assert_acts_as(function, torch.autocast("cpu")(module.forward))
+
+
+def test_soft_labels():
+    soft = Z[:, 1].softmax(-1)
+    assert_close(uq.nn.EvidentialLoss()(Z[:, 0], soft), uq.evidential_loss(Z[:, 0], soft))
+    assert_close(uq.nn.MixtureLoss(member_dim=1)(Z, None, soft), uq.mixture_loss(Z, None, soft, member_dim=1))
 
 
 def test_tensor_settings_are_state_and_the_others_are_attributes():

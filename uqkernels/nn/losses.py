@@ -65,6 +65,7 @@ class EvidentialLoss(_Loss):
         clip: float = 30.0,
         class_weight: Tensor | None = None,
         ignore_index: int = -100,
+        label_smoothing: float = 0.0,
         reduction: str = "mean",
         dim: int = -1,
     ) -> None:
@@ -77,6 +78,7 @@ class EvidentialLoss(_Loss):
             clip=clip,
             class_weight=class_weight,
             ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
             reduction=reduction,
             dim=dim,
         )
@@ -99,6 +101,7 @@ class MixtureLoss(_Loss):
         prior: Tensor | float = 1.0,
         clip: float = 30.0,
         ignore_index: int = -100,
+        label_smoothing: float = 0.0,
         reduction: str = "mean",
         member_dim: int,
         dim: int = -1,
@@ -110,6 +113,7 @@ class MixtureLoss(_Loss):
             prior=prior,
             clip=clip,
             ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
             reduction=reduction,
             member_dim=member_dim,
             dim=dim,
