@@ -33,7 +33,7 @@ def regression_bands(
             raise ValueError(f"{name} has {len(array)} points, but x has {len(arrays['x'])}")
     if arrays["std"].min() < 0:
         raise ValueError(f"std must not be negative, got {arrays['std'].min():g}; is it a log variance?")
-    half_widths = {level: interval_half_width(level) for level in sorted(levels)}
+    half_widths = {level: float(interval_half_width(level)) for level in sorted(levels)}
     order = arrays["x"].ravel().argsort(kind="stable")
     xs, means, stds, *targets = (array.ravel()[order] for array in arrays.values())
 
