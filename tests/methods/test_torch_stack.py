@@ -14,7 +14,7 @@ from tests.methods.helpers import assert_identical
 from tests.support.calls import tensors_of
 from tests.support.concurrency import in_forked_worker, in_threads
 from tests.support.methods import NAMES, batch_for, every_method, fixed_draws, trained
-from uqkernels.methods import ImageClassifierAdapter, apply_spectral_norm
+from uqkernels.methods import ImageClassifierAdapter, apply_spectral_norm, etn, gem_density
 from uqkernels.methods.base import map_nested
 
 
@@ -72,8 +72,11 @@ def test_export_keeps_the_gradients(name):
 
 
 @every_method
-def test_an_exported_predictor_serves_other_batch_sizes(name):
-    model, x, other = trained(name), batch_for(name)[0], batch_for(name, 7)[0]
+def test_an_exported_predictor_serves_other_batch_sizes(name, monkeypatch):
+    # The second batch is beyond the size at which GEM and ETN start to work in blocks.
+    monkeypatch.setattr(gem_density, "_BLOCK_ELEMENTS", 240)
+    monkeypatch.setattr(etn, "_BLOCKING_THRESHOLD", 60)
+    model, x, other = trained(name), batch_for(name)[0], batch_for(name, 50)[0]
     rows = map_nested(lambda _: {0: torch.export.Dim.DYNAMIC}, (x,), torch.is_tensor)
     exported = torch.export.export(Predictor(model), (x,), dynamic_shapes=rows)
     assert_close(tensors_of(exported.module()(other)), scores(model, other))
@@ -137,6 +140,15 @@ def test_func_grad_and_vmap(name):
         list(found.values()), [torch.stack(x) for x in zip(*wanted, strict=True)], rtol=1e-4, atol=1e-5
     )
     assert_close(scores(pickled(model), batches[0][0]), scores(model, batches[0][0]))  # no wrapper was kept
+
+
+@pytest.mark.parametrize("name", ["gem", "etn"])
+def test_vmap_gives_each_batch_its_own_draws(name):
+    model, batch = trained(name), batch_for(name)
+    twice = torch.utils.data.default_collate([batch, batch])
+    losses = torch.vmap(lambda *batch: model(*batch).loss, randomness="different")(*twice)
+    assert losses[0] != losses[1]
+    assert_close(losses, model(*batch).loss.expand(2), rtol=0.1, atol=0)
 
 
 @every_method

@@ -189,6 +189,15 @@ def test_a_float16_mean_over_two_million_pixels(backend):
     assert loss.item() == pytest.approx(math.log(2), rel=1e-6)
 
 
+def test_accumulated_micro_batches_of_equal_norm_need_the_root_of_their_number():
+    mean, log_var, target = torch.randn(3, 8, generator=torch.Generator().manual_seed(0)).repeat(1, 4)
+    leaves = mean.requires_grad_(), log_var.requires_grad_()
+    pieces = zip(mean.chunk(4), log_var.chunk(4), target.chunk(4), strict=True)
+    accumulated = sum(uqkernels.fisher8_loss(*piece) / math.sqrt(4) for piece in pieces)
+    whole = uqkernels.fisher8_loss(mean, log_var, target)
+    torch.testing.assert_close(torch.autograd.grad(accumulated, leaves), torch.autograd.grad(whole, leaves))
+
+
 def test_the_target_gets_no_gradient(backend):
     mean, log_var, target = (torch.randn(6, device=backend.device, requires_grad=True) for _ in range(3))
     (uqkernels.fisher8_loss(mean, log_var, target) + uqkernels.gaussian_nll(mean, log_var, target)).backward()
