@@ -16,16 +16,16 @@ def points(*shape):
     return {"mean": mean, "log_var": log_var, "target": target, "mask": chance > -0.5}
 
 
-def loss_and_signals(arguments, loss_of=uq.fisher8_loss, **options):
+def loss_and_signals(arguments, **options):
     leaves = {name: arguments[name].detach().requires_grad_() for name in ("mean", "log_var")}
-    loss = loss_of(**{**arguments, **leaves}, **options)
+    loss = uq.fisher8_loss(**{**arguments, **leaves}, **options)
     return loss.detach(), torch.stack(torch.autograd.grad(-0.5 * loss, list(leaves.values())))
 
 
-def check(group, whole, split, loss_of=uq.fisher8_loss, tolerance=1e-5, **options):
+def check(group, whole, split, tolerance=1e-5, **options):
     rows = slice(split) if dist.get_rank(group) == 0 else slice(split, None)
     own = {name: x[rows] for name, x in whole.items()}
-    loss, signals = loss_and_signals(own, loss_of, process_group=group, **options)
+    loss, signals = loss_and_signals(own, process_group=group, **options)
     assert_close(loss, uq.fisher8_loss(**own, **options), equal_nan=True)
     exact = {name: x.double() if x.is_floating_point() else x for name, x in whole.items()}
     with uq.use_backend("reference"):
@@ -78,11 +78,6 @@ def test_a_nan_spoils_its_norm_on_every_rank_and_nothing_else(group):
     whole = points(20, 3)
     whole["mask"][2, 1], whole["target"][2, 1] = True, math.nan
     check(group, whole, 7, output_dim=1)
-
-
-def test_one_graph(group):
-    compiled = torch.compile(uq.fisher8_loss, backend="aot_eager", fullgraph=True)
-    check(group, points(20, 3), 7, compiled, output_dim=1)
 
 
 def test_without_gradients_a_rank_may_call_alone(group, rank):

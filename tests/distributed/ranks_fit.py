@@ -109,15 +109,15 @@ def test_gems_own_outliers_keep_their_weight_and_its_density_needs_no_validation
     assert_one_process_agrees(group, rank, build, [[(x, y, outliers)]], [[own]])
 
 
-@pytest.mark.parametrize("name", ["gem", "fisher8"])
-def test_a_compiled_step_of_your_own_loop(group, rank, name):
-    whole, own = uneven_epoch(name, rank)
+def test_a_compiled_step_of_your_own_loop(group, rank):
+    """Fisher8 uses both kinds of pooling: the op's, and that of every method's means."""
+    whole, own = uneven_epoch("fisher8", rank)
     gradients = []
     for compiled in (False, True):
-        model = make(name)
+        model = make("fisher8")
         model.process_group = group
         model.prepare(own, own)
-        wrapped = DDP(torch.compile(model, backend="eager", fullgraph=True) if compiled else model)
+        wrapped = DDP(torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model)
         wrapped(*own[0]).loss.backward()
         gradients.append([parameter.grad for parameter in model.parameters()])
     assert_close(*gradients)

@@ -144,11 +144,11 @@ def test_func_grad_and_vmap(name):
 
 @pytest.mark.parametrize("name", ["gem", "etn"])
 def test_vmap_gives_each_batch_its_own_draws(name):
-    model, batch = trained(name), batch_for(name)
+    model, batch = trained(name), batch_for(name, 2048)
     twice = torch.utils.data.default_collate([batch, batch])
     losses = torch.vmap(lambda *batch: model(*batch).loss, randomness="different")(*twice)
     assert losses[0] != losses[1]
-    assert_close(losses, model(*batch).loss.expand(2), rtol=0.1, atol=0)
+    assert_close(losses, model(*batch).loss.expand(2), rtol=0.05, atol=0)
 
 
 @every_method
