@@ -19,6 +19,8 @@ _HEAVY_KERNELS = (
     "dirichlet_pair_kl",
     "mixture_target_kl",
     "mixture_uncertainty",
+    "soft_evidential_loss",
+    "soft_mixture_loss",
     "uncertainty_decomposition",
 )
 _SUMMED_APART = 4  # rows or members a thread, where it keeps running sums for each

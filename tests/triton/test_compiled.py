@@ -51,8 +51,8 @@ def variants():
     others = [name for name in SHAPES if name not in ALIGNED]
     # These two are slow to compile and share most of their code, so they share the targets too.
     yield "sm_90", "soft_evidential_loss", "wide", torch.float32, False
-    yield "sm_80", "soft_mixture_loss", "narrow", torch.bfloat16, True
-    yield "gfx942", "soft_evidential_loss", "strided", torch.float16, True
+    yield "sm_80", "soft_mixture_loss", "strided", torch.float32, True
+    yield "gfx942", "soft_evidential_loss", "narrow", torch.bfloat16, True
     for i, kernel in enumerate(name for name in KERNELS if not name.startswith("soft_")):
         yield "sm_90", kernel, "wide", DTYPES[i % 3], False
         yield "sm_80", kernel, others[i % len(others)], DTYPES[(i + 1) % 3], True
