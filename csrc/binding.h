@@ -49,7 +49,7 @@ class Binding {
 
   bool reduces() const { return !call.backward && call.options.reduction != Reduction::kNone; }
 
-  // `values` has an address, a float or None for each operand, and last the address of the saved numbers.
+  // `values` has a tensor, a float or None for each operand, and last the saved numbers.
   Call bind(const py::list& values) const {
     if (values.size() != order_.size() + 1) throw std::runtime_error("wrong number of operands");
     Call bound = call;
@@ -82,7 +82,11 @@ class Binding {
   }
 
   static char* to_address(py::handle value, int alignment) {
-    const auto address = value.cast<uintptr_t>();
+    static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr");
+    const auto pointer =
+        py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(value.ptr(), data_ptr.ptr()));
+    if (!pointer) throw py::error_already_set();
+    const auto address = pointer.cast<uintptr_t>();
     if (address == 0) throw py::value_error("an input's storage has been freed");
     if (address % alignment) throw py::value_error("an input's storage is not aligned to its element size");
     return reinterpret_cast<char*>(address);

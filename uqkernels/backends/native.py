@@ -1,4 +1,4 @@
-"""The compiled backends. They take addresses, so every operand has been checked before it gets here."""
+"""The compiled backends. They read raw memory, so every operand has been checked before it gets here."""
 
 import importlib
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .kernels import Value
 from .layout import Call, View
@@ -53,10 +52,6 @@ def bind(module: ModuleType, call: Call) -> Any:
     )
 
 
-def _addresses(values: Sequence[Value]) -> list[float | None]:
-    return [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
-
-
 class CpuBackend:
     name = "cpu"
 
@@ -72,7 +67,7 @@ class CpuBackend:
 
     def prepare(self, call: Call) -> Launch:
         run = bind(self.module, call).run
-        return lambda values: run(_addresses(values), torch.get_num_threads())
+        return lambda values: run(values, torch.get_num_threads())
 
 
 class CudaBackend:
@@ -103,7 +98,7 @@ class CudaBackend:
             with self._entered(device) as (index, stream):
                 # From torch's allocator, which knows about streams and graph capture.
                 workspace = torch.empty(workspace_floats, dtype=torch.float32, device=device)
-                kernel.run(_addresses(values), workspace.data_ptr(), index, stream)
+                kernel.run(values, workspace.data_ptr(), index, stream)
             return False
 
         return launch

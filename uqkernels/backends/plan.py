@@ -15,7 +15,7 @@ from .layout import Call, Placed, describe, place
 # Takes the inputs, outputs, gradients and saved numbers of a Call; true if a label was out of range.
 Launch = Callable[[Sequence[Value]], bool]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _READABLE = (torch.float32, torch.bfloat16, torch.float16, torch.bool, *_INTEGERS)
 
@@ -24,7 +24,7 @@ def are_plain(values: Sequence[Value]) -> bool:
     """Whether every tensor is just the numbers at its address: no subclass, wrapper or lazy negation."""
     for x in values:
         if isinstance(x, Tensor) and (
-            type(x) not in _PLAIN_TYPES or not torch._C._has_storage(x) or x.is_neg() or x.is_meta
+            type(x) not in PLAIN_TYPES or not torch._C._has_storage(x) or x.is_neg() or x.is_meta
         ):
             return False
     return True
@@ -37,6 +37,10 @@ class Backend(Protocol):
 
 
 def _allocator(model: Tensor, device: torch.device) -> Callable[[], Tensor]:
+    # What compiled graphs allocate with: a third of the cost, but without deterministic mode's filling.
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+    if direct and device.type == "cpu" and not torch.are_deterministic_algorithms_enabled():
+        return partial(direct, tuple(model.shape), model.stride(), model.dtype)
     return partial(torch.empty_strided, model.shape, model.stride(), dtype=model.dtype, device=device)
 
 
@@ -74,13 +78,13 @@ class Plan:
             for operand, value in zip(kernel.inputs, self._readable(inputs), strict=True)
         ]
         self._models = empty_outputs(kernel, self._geometry, _meta(first), options)
-        self._new_outputs = [_allocator(model, self.device) for model in self._models]
+        *self._new_outputs, self._new_saved = [_allocator(model, self.device) for model in self._models]
         self._omitted = [None] * (len(kernel.outputs) - len(returned_outputs(kernel, options)))
         self._launch = self._prepare(self._models[:-1])
         self._backward_passes: dict[tuple, _BackwardPass] = {}
 
     def forward(self, inputs: tuple[Value, ...]) -> tuple[list[Tensor], Tensor]:
-        *outputs, saved = [new() for new in self._new_outputs]
+        outputs, saved = [new() for new in self._new_outputs], self._new_saved()
         if self._launch is not None:
             if self._launch([*self._readable(inputs), *outputs, *self._omitted, saved]):
                 check_labels(self.kernel, inputs, self.options)
@@ -101,13 +105,17 @@ class Plan:
         upstream: Sequence[Tensor | None],
         needed: tuple[bool, ...],
     ) -> list[Tensor | None]:
-        key = (needed, *[None if u is None else (u.stride(), u.dtype) for u in upstream])
+        key: tuple = needed
+        for u in upstream:
+            key += (None,) if u is None else (u.stride(), u.dtype)
         backward = self._backward_passes.get(key)
         if backward is None:
             backward = self._backward_passes[key] = _BackwardPass(self, inputs, upstream, needed)
         if backward.launch is None:
             return self._backward_by_copy(inputs, saved, upstream, needed)
-        gradients = [None if new is None else new() for new in backward.new_gradients]
+        gradients: list[Tensor | None] = [None] * len(needed)
+        for index, new in backward.new_gradients:
+            gradients[index] = new()
         backward.launch([*self._readable(inputs), *upstream, *self._omitted, *gradients, saved])
         for index, row_axes in backward.shared:
             per_row, shared = cast(Tensor, gradients[index]), cast(Tensor, inputs[index])
@@ -190,7 +198,7 @@ class _BackwardPass:
         needed: tuple[bool, ...],
     ) -> None:
         geometry = plan._geometry
-        self.new_gradients: list[Callable[[], Tensor] | None] = [None] * len(inputs)
+        self.new_gradients: list[tuple[int, Callable[[], Tensor]]] = []
         self.shared: list[tuple[int, list[int]]] = []
         placed: list[Placed | None] = [None] * len(inputs)
         for index, (operand, value) in enumerate(zip(plan.kernel.inputs, inputs, strict=True)):
@@ -204,6 +212,6 @@ class _BackwardPass:
                 model = torch.empty(geometry.shape_of(axes), dtype=torch.float32, device="meta")
                 row_axes = [i for i, axis in enumerate(geometry.axes(axes)) if axis in geometry.row_axes]
                 self.shared.append((index, row_axes))
-            self.new_gradients[index] = _allocator(model, plan.device)
+            self.new_gradients.append((index, _allocator(model, plan.device)))
             placed[index] = place(geometry, axes, model)
         self.launch = plan._prepare(upstream, placed)

@@ -9,6 +9,9 @@ from torch import Tensor
 from ..backends.kernels import Kernel, Kind, Options, Value
 from ..backends.plan import Plan, are_plain
 from ..backends.reference import ReferencePlan
+from .split import Split, picker
+
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class Passes(Protocol):
@@ -26,17 +29,40 @@ class Passes(Protocol):
     ) -> list[Tensor | None]: ...
 
 
+class Route:
+    """How inputs of the same types and `requires_grad` as `inputs` go through `passes` and autograd.
+
+    On small tensors a call costs what its Python costs, so all that can be is worked out here, once.
+    """
+
+    def __init__(self, passes: Passes, inputs: tuple[Value, ...]) -> None:
+        self.passes, self.split, self.is_fused = passes, Split.of(inputs), isinstance(passes, Plan)
+        self.needed = tuple(
+            isinstance(x, Tensor) and x.requires_grad and operand.kind is Kind.DIFFERENTIABLE
+            for operand, x in zip(passes.kernel.inputs, inputs, strict=True)
+        )
+        self.has_variables = any(self.needed)
+        self.variables = picker([i for i, need in enumerate(self.needed) if need])
+
+    def call(self, inputs: tuple[Value, ...]) -> Sequence[Tensor]:
+        """The outputs, with a node in the graph if any input needs a gradient."""
+        if self.has_variables and torch.is_grad_enabled():
+            return KernelFunction.apply((self, inputs), *self.variables(inputs))
+        return self.passes.forward(inputs)[0]
+
+
 class KernelFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: Passes, *inputs: Value) -> tuple[Tensor, ...]:
-        outputs, saved = passes.forward(inputs)
+    def forward(ctx: Any, call: tuple[Route, tuple[Value, ...]], *variables: Tensor) -> tuple[Tensor, ...]:
+        route, inputs = call
+        outputs, saved = route.passes.forward(inputs)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in inputs])
+        ctx.save_for_backward(*route.split.tensors(inputs))
         # The saved numbers bypass save_for_backward: activation checkpointing would drop them, and might
         # recompute them on another backend, whose numbers mean something else.
-        ctx.state = passes, saved, [x if type(x) is float else None for x in inputs]
+        ctx.state = route, saved, route.split.others(inputs)
         if len(outputs) > 1:
-            results = zip([x for x in outputs if x is not saved], passes.kernel.outputs, strict=False)
+            results = zip([x for x in outputs if x is not saved], route.passes.kernel.outputs, strict=False)
             constants = [x for x, operand in results if operand.kind is not Kind.DIFFERENTIABLE]
             ctx.mark_non_differentiable(*constants, *[x for x in outputs if x is saved])
         return tuple(outputs)
@@ -44,14 +70,14 @@ class KernelFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        passes, saved, floats = ctx.state
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        route, saved, others = ctx.state
+        if not _keeps_graph():
             ctx.state = None
-        inputs = tuple([x if x is not None else number for x, number in zip(tensors, floats, strict=True)])
-        if isinstance(passes, Plan) and not are_plain(upstream):
-            passes = ReferencePlan(passes.kernel, passes.options)
-        gradients = passes.backward(inputs, saved, upstream, ctx.needs_input_grad[1:])
-        if torch.is_grad_enabled() and isinstance(passes, Plan):
+        passes, inputs, is_fused = route.passes, route.split.join(tensors + others), route.is_fused
+        if is_fused and not are_plain(upstream):
+            passes, is_fused = ReferencePlan(passes.kernel, passes.options), False
+        gradients = route.variables(passes.backward(inputs, saved, upstream, route.needed))
+        if is_fused and torch.is_grad_enabled():
             gradients = first_order_only(passes.kernel, gradients, [*inputs, *upstream])
         return None, *gradients
 
@@ -75,18 +101,3 @@ def first_order_only(kernel: Kernel, gradients: list, sources: Sequence[Value]) 
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in sources):
         return list(_FirstOrderOnly.apply(kernel, gradients, *sources))
     return gradients
-
-
-def call(passes: Passes, inputs: tuple[Value, ...]) -> Sequence[Tensor]:
-    """The outputs, with a node in the graph if any input needs a gradient."""
-    if torch.is_grad_enabled():
-        differentiable = False
-        for index, value in enumerate(inputs):
-            if isinstance(value, Tensor) and value.requires_grad:
-                if passes.kernel.inputs[index].kind is Kind.DIFFERENTIABLE:
-                    differentiable = True
-                else:
-                    inputs = (*inputs[:index], value.detach(), *inputs[index + 1 :])
-        if differentiable:
-            return KernelFunction.apply(passes, *inputs)
-    return passes.forward(inputs)[0]

@@ -50,6 +50,8 @@ def scalar(name: str, value: Any, *, above: float = -math.inf, least: float = -m
     """A number or a 0-d tensor. Looking at the value while compiling would recompile for each new one."""
     if isinstance(value, Tensor) or torch.compiler.is_compiling():
         return value
+    if type(value) is float and above < value < math.inf and value >= least:
+        return value
     return number(name, value, above=above, least=least)
 
 

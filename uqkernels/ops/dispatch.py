@@ -13,19 +13,17 @@ from torch.autograd import forward_ad
 
 from ..backends import reference
 from ..backends.kernels import Kernel, Options, Value
-from ..backends.plan import are_plain
 from ..backends.selection import pick, resolve
 from . import library  # noqa: F401  (registers the ops)
-from .autograd import call
 from .checks import check_call
-from .plans import plan_for
+from .plans import route_for
 
 
 def run(kernel: Kernel, inputs: tuple[Value, ...], options: Options) -> Sequence[Tensor]:
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    if not (transformed or traced) and are_plain(inputs):
-        return call(plan_for(kernel, inputs, options, pick.name), inputs)
+    if not (transformed or traced) and (route := route_for(kernel, inputs, options, pick.name)):
+        return route.call(inputs)
     check_call(kernel, inputs, options)
     if (
         transformed

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..backends.geometry import Geometry, empty_outputs
 from ..backends.kernels import KERNELS, Kernel, Kind, Options, Value
-from ..backends.plan import Plan
-from .autograd import call, first_order_only
-from .plans import plan_for
+from ..backends.plan import PLAIN_TYPES, Plan
+from .autograd import Route, first_order_only
+from .plans import route_for
 
 _OPTION_TYPES = {
     "int": ("dim", "ignore_index"),
@@ -52,12 +52,18 @@ def _unpack(kernel: Kernel, args: tuple) -> tuple[tuple[Value, ...], Options, st
 
 
 def _fused_plan(kernel: Kernel, inputs: tuple[Value, ...], options: Options, backend: str) -> Plan:
-    plan = plan_for(kernel, inputs, options, backend)
-    if not isinstance(plan, Plan):
+    # The dispatcher has dealt with subclasses by now, so their numbers can be read as they lie.
+    plain = tuple([Tensor._make_subclass(Tensor, x) if _is_subclass(x) else x for x in inputs])
+    route = route_for(kernel, plain, options, backend)
+    if route is None or not isinstance(route.passes, Plan):
         raise RuntimeError(
             f"this graph was traced for a fused {kernel.name}, but no backend can serve it here"
         )
-    return plan
+    return route.passes
+
+
+def _is_subclass(x: Value) -> bool:
+    return isinstance(x, Tensor) and type(x) not in PLAIN_TYPES
 
 
 def _forward(kernel: Kernel, *args: Any) -> list[Tensor]:
@@ -75,7 +81,7 @@ def _fake_forward(kernel: Kernel, *args: Any) -> list[Tensor]:
 
 def _differentiable_forward(kernel: Kernel, *args: Any) -> list[Tensor]:
     inputs, options, backend = _unpack(kernel, args)
-    return list(call(Dispatched(kernel, options, backend), inputs))
+    return list(Route(Dispatched(kernel, options, backend), inputs).call(inputs))
 
 
 def _backward(kernel: Kernel, *args: Any) -> list[Tensor]:

@@ -1,35 +1,41 @@
 """Checked plans, remembered by the layout of their inputs, so that a repeated call costs one lookup."""
 
+from typing import cast
+
+import torch
 from torch import Tensor
 
 from ..backends.kernels import Kernel, Options, Value
-from ..backends.plan import Plan
+from ..backends.plan import Plan, are_plain
 from ..backends.reference import ReferencePlan, wants_float64
 from ..backends.selection import resolve
+from .autograd import Route
 from .checks import check_call
+from .split import Split
 
 _CAPACITY = 4096
-_plans: dict[tuple, Plan | ReferencePlan] = {}
+_plans: dict[tuple, Route] = {}
+_has_storage = torch._C._has_storage
 
 
-def plan_for(
-    kernel: Kernel, inputs: tuple[Value, ...], options: Options, backend: str
-) -> Plan | ReferencePlan:
+def route_for(kernel: Kernel, inputs: tuple[Value, ...], options: Options, backend: str) -> Route | None:
+    """None unless all the tensors are plain."""
+    split = Split.of(inputs)
+    if split.has_subclass:
+        return None
+    key: tuple = (kernel, backend, options, split)
     try:
-        layouts = [
-            (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in inputs
-        ]
-        key = (kernel, backend, options, *layouts)
-        plan = _plans.get(key)
+        for x in split.tensors(inputs):
+            key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg(), _has_storage(x))
+        route = _plans.get(key)
     except (TypeError, RuntimeError):  # an unhashable option, or a tensor without strides
         check_call(kernel, inputs, options)
         raise
-    if plan is None:
+    if route is None and are_plain(inputs):
         check_call(kernel, inputs, options)
-        assert isinstance(inputs[0], Tensor)
-        fused = resolve(backend, inputs[0].device, wants_float64(kernel, inputs))
+        fused = resolve(backend, cast(Tensor, inputs[0]).device, wants_float64(kernel, inputs))
         plan = ReferencePlan(kernel, options) if fused is None else Plan(kernel, fused, inputs, options)
         if len(_plans) >= _CAPACITY:
             _plans.clear()
-        _plans[key] = plan
-    return plan
+        route = _plans[key] = Route(plan, inputs)
+    return route
