@@ -21,6 +21,8 @@ DEFAULT_ARCHITECTURES = (80, 90, 100)
 _COMMON = ["-std=c++17", "-O2", f"-I{CSRC}"]
 # GCC 12 warns about its own AVX-512 headers.
 _HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wall", "-Wextra", "-Wno-uninitialized"]
+# The kernels are vectorised by hand, and GCC keeps their packs in registers only if it inlines early.
+_GCC_KERNELS = ["-fno-tree-vectorize", "--param=early-inlining-insns=5000"]
 # Division and square roots without their slow paths, which are subroutines.
 _DEVICE = ["-ftz=true", "-prec-div=false", "-prec-sqrt=false", "--expt-relaxed-constexpr"]
 _X86_SETS = {
@@ -88,6 +90,8 @@ def cpu_kernel_units(compiler: list[str], *flags: str) -> list[Unit]:
     machine = platform.machine() if sys.platform == "darwin" else _output(*compiler, "-dumpmachine")
     sets = {**(_X86_SETS if machine.startswith("x86_64") else {}), "baseline": []}
     source = CSRC / "cpu" / "launch.cpp"
+    if "clang" not in _output(*compiler, "--version"):
+        flags = (*_GCC_KERNELS, *flags)
     return [
         Unit(name, source, host_command(compiler, *flags, *isa, f"-DUQ_LAUNCH=launch_{name}"))
         for name, isa in sets.items()

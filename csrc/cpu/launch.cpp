@@ -11,7 +11,6 @@
 namespace uq {
 namespace {
 
-constexpr int64_t kNarrowRow = 8 * kLanes;       // classes; transposing wider rows costs more than it saves
 constexpr int64_t kElementsPerThread = 1 << 13;  // less is done before a thread wakes
 constexpr int kMostChunks = 256;
 
@@ -57,19 +56,28 @@ void swap(T& a, T& b) {
 // Lanes across rows stay within the innermost row axis, so a short one gives way to the longest.
 void lengthen_inner_rows(Call& call) {
   const int longest = call.rows[0] > call.rows[1] ? 0 : 1;
-  if (2 * call.rows[2] >= kLanes || call.rows[longest] <= call.rows[2]) return;
+  if (4 * call.rows[2] >= kWidth || call.rows[longest] <= call.rows[2]) return;
   swap(call.rows[longest], call.rows[2]);
   swap(call.saved.row[longest], call.saved.row[2]);
   for (View& view : call.operands) swap(view.row[longest], view.row[2]);
 }
 
+// Whether transposing pays. A backward pass transposes twice, and has little arithmetic of a row to save.
+bool is_narrow(const Call& call) {
+  const int64_t widest = kLanes * (!call.backward ? 20 : call.members == 1 ? 12 : 6);
+  return call.classes <= widest && call.members * call.classes <= Worker::kLargestStagedRow;
+}
+
+// By the lanes that each way would use. Along a row, its own arithmetic costs about two more steps.
 Direction direction_for(const Call& call) {
+  const auto padded = [](int64_t count) { return (count + kWidth - 1) / kWidth * kWidth; };
   const View& first = call.operands[0];
   const int size = size_of(first.dtype);
-  const int64_t rows = call.rows[2] < kLanes ? call.rows[2] : kLanes;
-  if (first.klass != size && first.row[2] == size) return Direction::kAcross;
-  const bool narrow = call.classes * kLanes <= kNarrowRow * rows && call.members * call.classes <= 1 << 14;
-  return rows > 1 && narrow ? Direction::kAcross : Direction::kAlong;
+  const bool planes = first.klass != size && first.row[2] == size;
+  const int64_t gathering = planes ? 4 : 1;
+  const int64_t along = call.rows[2] * (gathering * padded(call.classes) + 2 * kWidth);
+  return (planes || is_narrow(call)) && padded(call.rows[2]) * call.classes < along ? Direction::kAcross
+                                                                                    : Direction::kAlong;
 }
 
 double sum_lanes(const Compensated<Vec>& sum) {
@@ -124,7 +132,7 @@ Status UQ_LAUNCH(int op, const Call& given, int threads) {
   Call call = given;
   lengthen_inner_rows(call);
   Job job(call, entry(AllOps{}, op), direction_for(call));
-  const int width = job.direction == Direction::kAcross ? kLanes : 1;
+  const int width = job.direction == Direction::kAcross ? kWidth : 1;
   const int64_t elements = call.row_count() * call.members * call.classes;
   job.units = call.rows[0] * call.rows[1] * ((call.rows[2] + width - 1) / width);
   job.chunks = int(bounded(bounded(elements / kElementsPerThread, job.units), kMostChunks));

@@ -20,10 +20,9 @@ UQ_FN Vec from_bfloat16(Halves x) {
 #endif
 }
 
-UQ_FN Halves to_bfloat16(Vec x) {
-  const Bits bits = Bits(select(x == x, x, kNaN).v);
-  return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Halves);
-}
+// The nearest bfloat16, in the upper half of each lane. A NaN's payload must not carry into its sign.
+UQ_FN Bits round_to_bfloat16(Vec x) { return Bits(select(x == x, Floats(Bits(x.v) + 0x8000), x).v); }
+UQ_FN Halves to_bfloat16(Vec x) { return __builtin_convertvector(round_to_bfloat16(x) >> 16, Halves); }
 
 #if defined(__AVX512F__)
 
@@ -83,8 +82,6 @@ UQ_FN void write(char* address, T value) {
 }
 
 UQ_FN Vec load_float32(const char* address) { return read_unaligned<Floats>(address); }
-UQ_FN Vec load_bfloat16(const char* address) { return from_bfloat16(read_unaligned<Halves>(address)); }
-UQ_FN Vec load_float16(const char* address) { return from_float16(read_unaligned<Halves>(address)); }
 
 UQ_FN Vec load_flags(const char* address) {
 #if defined(__AVX512F__)
@@ -137,12 +134,12 @@ __attribute__((noinline)) void scatter(char* address, int64_t step, Dtype dtype,
 #define UQ_LIKELY(condition) __builtin_expect(bool(condition), 1)
 #define UQ_USUALLY(condition) __builtin_expect_with_probability(bool(condition), 1, 0.999)
 
-UQ_FN Vec load(const char* address, const Spacing& spacing, int count) {
+// `mask` has the first `count` lanes.
+UQ_FN Vec load(const char* address, const Spacing& spacing, int count, [[maybe_unused]] Mask mask) {
   if (UQ_USUALLY(spacing.mode == Spacing::kFloat32)) {
 #if defined(__AVX512F__)
-    return _mm512_mask_loadu_ps(Vec(1.0f).v, first_lanes(count).bits, address);
+    return _mm512_mask_loadu_ps(Vec(1.0f).v, mask.bits, address);
 #elif defined(__AVX2__)
-    const Mask mask = first_lanes(count);
     return select(mask, _mm256_maskload_ps(reinterpret_cast<const float*>(address), __m256i(mask.bits)),
                   1.0f);
 #else
@@ -152,10 +149,10 @@ UQ_FN Vec load(const char* address, const Spacing& spacing, int count) {
   return gather(address, spacing.step, spacing.dtype, count);
 }
 
-UQ_FN void store(char* address, const Spacing& spacing, int count, Vec values) {
+UQ_FN void store(char* address, const Spacing& spacing, int count, [[maybe_unused]] Mask mask, Vec values) {
   if (UQ_USUALLY(spacing.mode == Spacing::kFloat32)) {
 #if defined(__AVX512F__)
-    return _mm512_mask_storeu_ps(address, first_lanes(count).bits, values.v);
+    return _mm512_mask_storeu_ps(address, mask.bits, values.v);
 #else
     if (count == kLanes) return write(address, values);
 #endif
@@ -190,19 +187,6 @@ UQ_FN Vec load_labels(const Call& call, const char* address) {
   for (int i = 0; i < kLanes; ++i) labels[i] = to_label(call, read_unaligned<int64_t>(address + 8 * i));
   return labels;
 #endif
-}
-
-// Swaps the off-diagonal blocks of each size in turn.
-template <int kBlock = kLanes / 2>
-UQ_FN void transpose(Vec (&tile)[kLanes]) {
-  UQ_UNROLL
-  for (int top = 0; top < kLanes; ++top) {
-    if (top & kBlock) continue;
-    const Vec a = tile[top], b = tile[top + kBlock];
-    tile[top] = shuffle(a, b, [](int i) { return i & kBlock ? kLanes + i - kBlock : i; });
-    tile[top + kBlock] = shuffle(a, b, [](int i) { return i & kBlock ? kLanes + i : i + kBlock; });
-  }
-  if constexpr (kBlock > 1) transpose<kBlock / 2>(tile);
 }
 
 }  // namespace

@@ -10,34 +10,40 @@ namespace {
 template <Direction kDirection>
 class CpuRow {
   static constexpr bool kAlong = kDirection == Direction::kAlong;
-  static constexpr int kStepsPerFold = 16;
 
  public:
-  using Scalar = Vec;
-  using Pack = typename Step<kDirection>::Vecs;
+  using Scalar = decltype(Step<kDirection>().partial_sum(Vecs()));  // Vec along a row, Vecs across
+  using Pack = Vecs;
   using Stream = uq::Stream;
   using At = Step<kDirection>;
+  static constexpr bool kHasFastLog = false;
 
   class Tally {
    public:
     UQ_FN Tally(CpuRow& row, int which, int members = 0)
         : row_(row),
           members_(members ? members : int(row.call.members)),
-          sums_(row.worker_.tallies + int64_t(which) * members_) {}
+          sums_(reinterpret_cast<Sum<CpuRow>*>(row.worker_.tallies) + int64_t(which) * members_) {}
 
     UQ_FN void clear() {
-      for (int k = 0; k < members_; ++k) sums_[k] = {};
+      for (int k = 0; k < members_; ++k) {
+        assign(sums_[k].value, 0.0f);
+        if (row_.is_long()) sums_[k].folded = {};
+      }
     }
-    UQ_FN void add(const At& at, int k, Pack x) { sums_[k].add(at.partial_sum(x)); }
+    UQ_FN void add(const At& at, int k, Pack x) {
+      assign(sums_[k].value, copy_of(sums_[k].value) + at.partial_sum(x));
+      if (!UQ_LIKELY(!at.folds)) sums_[k].fold();
+    }
     UQ_FN void finish() {
-      for (int k = 0; k < members_; ++k) sums_[k].sum = row_.combine(sums_[k].value(), Add{});
+      for (int k = 0; k < members_; ++k) row_.complete(sums_[k], row_.is_long());
     }
-    UQ_FN Vec operator[](int k) const { return sums_[k].sum; }
+    UQ_FN Scalar operator[](int k) const { return copy_of(sums_[k].value); }
 
    private:
     CpuRow& row_;
     int members_;
-    Compensated<Vec>* sums_;
+    Sum<CpuRow>* sums_;
   };
 
   const Call& call;
@@ -46,70 +52,93 @@ class CpuRow {
       : call(worker.call),
         worker_(worker),
         slots_(worker.slots),
+        kept_(worker.kept),
+        remembered_(worker.remembered),
+        ragged_(worker.ragged),
         present_(worker.present),
+        steps_(worker.steps),
         end_(call.classes) {
     if (!kAlong || worker.team.size == 1) return;
-    const int64_t share = (call.classes + worker.team.size * 64 - 1) / (worker.team.size * 64) * 64;
+    const int64_t share = (worker.steps + worker.team.size - 1) / worker.team.size * kWidth;
     begin_ = worker.team.rank * share;
     if (begin_ + share < end_) end_ = begin_ + share;
   }
 
   UQ_FN bool has(int operand) const { return present_ >> operand & 1; }
-  UQ_FN Stream open(int operand) const { return has(operand) ? worker_.open(operand) : Stream{}; }
+  UQ_FN Stream open(int operand) const { return has(operand) ? worker_.streams[operand] : Stream{}; }
 
-  UQ_FN Vec get(int operand, float absent, int k = 0) const {
+  UQ_FN Scalar get(int operand, float absent, int k = 0) const {
     if (!has(operand)) return absent;
-    const Stream s = worker_.open(operand);
-    const char* address = s.data + k * s.member;
-    return kAlong || s.spacing.step == 0 ? load_one(address, s.spacing.dtype)
-                                         : load(address, s.spacing, worker_.rows);
-  }
-
-  UQ_FN void put(int operand, Vec value, int k = 0) const {
-    if (!has(operand) || !leads()) return;
-    const Stream s = worker_.open(operand);
-    char* address = s.data + k * s.member;
-    kAlong ? store_one(address, s.spacing.dtype, value) : store(address, s.spacing, worker_.rows, value);
-  }
-
-  UQ_FN void put_index(int operand, Vec index) const {
-    const Stream s = worker_.open(operand);
-    for (int i = 0; i < worker_.rows && leads(); ++i) {
-      *reinterpret_cast<int64_t*>(s.data + i * s.spacing.step) = int64_t(index.v[i]);
-    }
-  }
-
-  UQ_FN Vec label(int operand) const {
-    const Stream s = worker_.open(operand);
-    Vec labels = kIgnored;
-    if (kAlong) {
-      labels = to_label(call, read_integer(s.data, s.spacing.dtype));
-    } else if (s.spacing.dtype == Dtype::kInt64 && s.spacing.step == 8 && worker_.rows == kLanes) {
-      labels = load_labels(call, s.data);
+    const Stream& s = worker_.streams[operand];
+    const char* const first = s.data + k * s.member;
+    if constexpr (kAlong) {
+      return load_one(first, s.spacing.dtype);
     } else {
-      for (int i = 0; i < worker_.rows; ++i) {
-        labels.v[i] = to_label(call, read_integer(s.data + i * s.spacing.step, s.spacing.dtype));
-      }
+      if (s.spacing.mode == Spacing::kRepeated) return read_unaligned<float>(first);
+      if (UQ_USUALLY(s.spacing.mode == Spacing::kFloat32 && !ragged_)) return load_packed(first);
+      return copy_of(load_slowly(first, s.spacing, ragged_));
     }
-    worker_.saw_bad_label |= uq::any(!(labels == labels));
+  }
+
+  UQ_FN void put(int operand, Scalar value, int k = 0) const {
+    if (!has(operand) || !leads()) return;
+    const Stream& s = worker_.streams[operand];
+    char* const first = s.data + k * s.member;
+    if constexpr (kAlong) {
+      store_one(first, s.spacing.dtype, value);
+    } else if (UQ_USUALLY(s.spacing.mode == Spacing::kFloat32 && !ragged_)) {
+      store_packed(first, value);
+    } else {
+      Vecs copy;
+      assign(copy, value);
+      store_slowly(first, s.spacing, ragged_, copy);
+    }
+  }
+
+  UQ_FN void put_index(int operand, Scalar index) const {
+    using Longs = int64_t __attribute__((vector_size(8 * kLanes)));
+    const Stream& s = worker_.streams[operand];
+    Longs indices[kRegisters];
+    Pack(index).each([&](int i, Vec lanes) { indices[i] = __builtin_convertvector(lanes.v, Longs); });
+    if (!kAlong && !ragged_ && s.spacing.step == 8)
+      return void(__builtin_memcpy(s.data, indices, sizeof indices));
+    for (int i = 0; i < worker_.rows && leads(); ++i) {
+      write<int64_t>(s.data + i * s.spacing.step, indices[i / kLanes][i % kLanes]);
+    }
+  }
+
+  UQ_FN Scalar label(int operand) const {
+    const Stream& s = worker_.streams[operand];
+    const auto one = [&](int i) {
+      return to_label(call, read_integer(s.data + i * s.spacing.step, s.spacing.dtype));
+    };
+    const auto read = [&] {
+      if constexpr (!kAlong) {
+        if (s.spacing.dtype == Dtype::kInt64 && s.spacing.step == 8 && !ragged_) {
+          return Pack::generate([&](int i) { return load_labels(call, s.data + 8 * kLanes * i); });
+        }
+      }
+      return row_by_row(kIgnored, one);
+    };
+    const Scalar labels = read();
+    worker_.saw_bad_label |= any(!(labels == labels));
     return labels;
   }
 
-  UQ_FN Vec lookup(int operand, Vec label) const {
-    Vec values = 1.0f;
-    if (!has(operand)) return values;
+  UQ_FN Scalar lookup(int operand, Scalar label) const {
+    if (!has(operand)) return 1.0f;
     const View& table = call.operands[operand];
-    for (int i = 0; i < worker_.rows; ++i) {
-      if (label.v[i] >= 0)
-        values.v[i] = load_one(table.data + int64_t(label.v[i]) * table.klass, table.dtype).v[0];
-    }
-    return kAlong ? values.v[0] : values;
+    float labels[kWidth];
+    store_packed(reinterpret_cast<char*>(labels), label);
+    return row_by_row(1, [&](int i) {
+      return labels[i] >= 0 ? load_one(table.data + int64_t(labels[i]) * table.klass, table.dtype).v[0] : 1;
+    });
   }
 
   template <class Body, class... Sums>
   UQ_FN void sweep_if(bool wanted, Body body, Sums&... sums) {
-    visit(body, sums...);
-    if (wanted) (complete(sums), ...);
+    visit(body, is_long(), sums...);
+    if (wanted) (complete(sums, is_long()), ...);
   }
 
   template <class Body, class... Sums>
@@ -119,77 +148,116 @@ class CpuRow {
 
   template <class Body, class... Sums>
   UQ_FN void sweep_members(Body body, Sums&... sums) {
-    for (int64_t k = 0; k < call.members; ++k) visit([&](const At& at) { body(at, k); }, sums...);
-    (complete(sums), ...);
+    for (int64_t k = 0; k < call.members; ++k) visit([&](const At& at) { body(at, k); }, true, sums...);
+    (complete(sums, true), ...);
   }
 
-  UQ_FN Vec max(Pack partial) { return combine(partial.collapse(Max{}), Max{}); }
-  UQ_FN bool any(Mask condition) const { return uq::any(condition); }
+  UQ_FN Scalar max(Pack partial) { return combine(At().partial(partial, Max{}), Max{}); }
+  UQ_FN static bool any(decltype(Scalar() < Scalar()) condition) {
+    using uq::any;
+    return any(condition);
+  }
 
   template <class Compute>
   UQ_FN Pack remember(int k, Compute compute) {
-    return reinterpret_cast<Pack*>(worker_.remembered)[k] = compute();
+    const Pack value = compute();
+    assign(remembered_[k], value);
+    return value;
   }
   template <class Compute>
   UQ_FN Pack recall(int k, Compute) const {
-    return reinterpret_cast<Pack*>(worker_.remembered)[k];
+    return copy_of(remembered_[k]);
   }
 
   UQ_FN void keep(const At& at, int k, Pack x) const {
-    if (worker_.kept) kept(at, k) = x;
+    if (kept_) assign(kept(at, k), x);
   }
   template <class Compute>
   UQ_FN Pack reuse(const At& at, int k, Compute compute) const {
-    return worker_.kept ? kept(at, k) : compute();
+    return kept_ ? copy_of(kept(at, k)) : compute();
   }
 
-  UQ_FN void set_slot(int slot, Vec value) { slots_[slot] = value; }
-  UQ_FN Vec slot(int slot) const { return slots_[slot]; }
+  UQ_FN void set_slot(int slot, Scalar value) { assign(slot_at(slot), value); }
+  UQ_FN Scalar slot(int slot) const { return copy_of(slot_at(slot)); }
   UQ_FN void publish() const {}  // every thread has its own copy
 
-  UQ_FN void contribute(Vec value, Vec weight) {
+  UQ_FN void contribute(Scalar value, Scalar weight) {
     if (!call.total || !leads()) return;
-    worker_.total.add(select(first_lanes(worker_.rows), value, 0.0f));
-    worker_.weight.add(select(first_lanes(worker_.rows), weight, 0.0f));
+    worker_.total.add(sum_rows(value));
+    worker_.weight.add(sum_rows(weight));
   }
   UQ_FN float mean_factor() const { return call.mean_factor ? *call.mean_factor : 1; }
 
  private:
+  static constexpr int kClassesPerFold = 16 * At::kClasses;
+
   Worker& worker_;
-  Vec* const slots_;
+  char* const slots_;
+  Pack *const kept_, *const remembered_;
+  const Ragged* const ragged_;
   const uint32_t present_;
+  const int64_t steps_;
   int64_t begin_ = 0, end_;
 
   UQ_FN Pack& kept(const At& at, int k) const {
-    return reinterpret_cast<Pack*>(worker_.kept)[k * worker_.steps + uint64_t(at.klass) / At::kClasses];
+    return kept_[k * steps_ + uint64_t(at.klass) / At::kClasses];
+  }
+  UQ_FN Scalar& slot_at(int slot) const {
+    return *reinterpret_cast<Scalar*>(slots_ + int64_t(slot) * (kAlong ? int(sizeof(Vec)) : kSlotStep));
   }
 
   UQ_FN bool leads() const { return !kAlong || worker_.team.rank == 0; }
+  UQ_FN bool is_long() const { return call.classes > kClassesPerFold; }
+
+  template <class Read>
+  UQ_FN Scalar row_by_row(float fill, Read read) const {
+    if constexpr (kAlong) {
+      return read(0);
+    } else {
+      float values[kWidth];
+      for (int i = 0; i < kWidth; ++i) values[i] = i < worker_.rows ? read(i) : fill;
+      return load_packed(reinterpret_cast<char*>(values));
+    }
+  }
+
+  UQ_FN Vec sum_rows(Scalar x) const {
+    if constexpr (kAlong) {
+      return select(first_lanes(1), x, 0.0f);
+    } else {
+      return (ragged_ ? ragged_->only(x, 0) : x).collapse(Add{});
+    }
+  }
 
   template <class Body, class... Sums>
-  UQ_FN void visit(Body body, Sums&... sums) const {
-    At at{begin_, float(begin_) + (kAlong ? lane_numbers() : 0.0f), At::kClasses, worker_.rows};
+  UQ_FN void visit(Body body, bool folds, Sums&... sums) const {
+    At at{begin_, float(begin_) + (kAlong ? lane_numbers() : 0.0f), ragged_, false};
     const int64_t end = end_;
     while (at.klass < end) {
-      const int64_t next_fold = sizeof...(Sums) ? at.klass + kStepsPerFold * At::kClasses : end;
-      for (const int64_t stop = next_fold < end ? next_fold : end; at.klass < stop;
-           at.klass += At::kClasses) {
-        at.count = end - at.klass < At::kClasses ? int(end - at.klass) : At::kClasses;
+      const int64_t stop = least(at.klass + kClassesPerFold, end);
+      for (; at.klass < stop; at.klass += At::kClasses) {
+        if (kAlong) at.ragged = at.klass + kWidth > end ? &worker_.remainder : nullptr;
+        at.folds = folds && at.klass + At::kClasses >= stop;
         body(at);
         at.numbers = at.numbers + float(At::kClasses);
       }
-      (sums.fold(), ...);
+      (sums.settle(), ...);
+      if (folds) (sums.fold(), ...);
     }
   }
 
   template <class Combine>
-  UQ_FN Vec combine(Vec partial, Combine operation) {
-    if (!kAlong) return partial;
-    if (!UQ_USUALLY(worker_.team.size == 1)) partial = worker_.exchange_with_team(partial, operation);
-    return across_lanes(partial, operation);
+  UQ_FN Scalar combine(Scalar partial, Combine operation) {
+    if constexpr (kAlong) {
+      if (!UQ_USUALLY(worker_.team.size == 1)) partial = worker_.exchange_with_team(partial, operation);
+      return across_lanes(partial, operation);
+    } else {
+      return partial;
+    }
   }
 
-  UQ_FN void complete(Sum<CpuRow>& sum) { sum.value = combine(sum.folded.value(), Add{}); }
+  UQ_FN void complete(Sum<CpuRow>& sum, bool folded) {
+    if (kAlong || folded) assign(sum.value, combine(folded ? sum.folded.value() : sum.value, Add{}));
+  }
 };
 
 }  // namespace

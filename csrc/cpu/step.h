@@ -1,4 +1,4 @@
-// One step of a sweep: a few registers of classes, and how they move to and from memory.
+// One step of a sweep: a few registers of lanes, and how they move to and from memory.
 #pragma once
 
 #include "cpu/memory.h"
@@ -10,94 +10,140 @@ namespace {
 // Lanes run along the classes of one row, or across neighbouring rows.
 enum class Direction { kAlong, kAcross };
 
+// Enough independent work to cover the polynomials' latency, and no more than the registers hold.
+constexpr int kRegisters = kLanes == 16 ? 4 : 2;
+constexpr int kWidth = kRegisters * kLanes;
+using Vecs = Pack<Vec, kRegisters>;
+
 struct Stream {
   char* data;
   int64_t member, klass;
-  int64_t ahead;  // how far on lies what will be needed next
+  const char* next;  // what to prefetch: the next rows' memory, even if `data` is a copy
+  int64_t next_member;
   Spacing spacing;
 };
 
-// Registers a step. With AVX-512, four beat two by a tenth to a quarter along a row, and lose across rows.
-UQ_FN constexpr int registers_for(Direction direction) {
-  return kLanes == 4 ? 1 : kLanes == 16 && direction == Direction::kAlong ? 4 : 2;
+// The first lanes of a step, where a row or the rows run out.
+struct Ragged {
+  Mask masks[kRegisters];
+  int counts[kRegisters];
+
+  UQ_FN explicit Ragged(int count = 0) {
+    for (int i = 0; i < kRegisters; ++i, count -= kLanes) {
+      counts[i] = count < 0 ? 0 : count < kLanes ? count : kLanes;
+      masks[i] = first_lanes(counts[i]);
+    }
+  }
+
+  UQ_FN Vecs only(Vecs x, float fill) const {
+    return Vecs::generate([&](int i) { return select(masks[i], x.v[i], fill); });
+  }
+};
+
+UQ_FN Vecs load_packed(const char* first) {
+  return Vecs::generate([&](int i) { return load_float32(first + i * sizeof(Vec)); });
+}
+UQ_FN void store_packed(char* first, Vecs x) {
+  x.each([&](int i, Vec lanes) { write(first + i * sizeof(Vec), lanes.v); });
+}
+
+// Any spacing. `ragged` is null if every lane has memory behind it.
+UQ_FN Vecs load_lanes(const char* first, const Spacing& spacing, const Ragged* ragged) {
+  const Spacing::Mode mode = spacing.mode;
+  if (UQ_LIKELY(!ragged)) {
+    if (UQ_LIKELY(mode == Spacing::kFloat32)) return load_packed(first);
+    const auto half = [&](int i) { return read_unaligned<Halves>(first + i * sizeof(Halves)); };
+    if (mode == Spacing::kBfloat16) return Vecs::generate([&](int i) { return from_bfloat16(half(i)); });
+    if (mode == Spacing::kFloat16) return Vecs::generate([&](int i) { return from_float16(half(i)); });
+    if (mode == Spacing::kUint8) return Vecs::generate([&](int i) { return load_flags(first + i * kLanes); });
+  }
+  if (mode == Spacing::kRepeated) return read_unaligned<float>(first);
+  return Vecs::generate([&](int i) {
+    const char* const address = first + i * kLanes * spacing.step;
+    return ragged ? load(address, spacing, ragged->counts[i], ragged->masks[i])
+                  : gather(address, spacing.step, spacing.dtype, kLanes);
+  });
+}
+
+UQ_FN void store_lanes(char* first, const Spacing& spacing, const Ragged* ragged, Vecs x) {
+  const Spacing::Mode mode = spacing.mode;
+  if (UQ_LIKELY(!ragged)) {
+    if (UQ_LIKELY(mode == Spacing::kFloat32)) return store_packed(first, x);
+    const auto half = [&](int i, Halves halves) { write(first + i * sizeof(Halves), halves); };
+    if (mode == Spacing::kBfloat16) return x.each([&](int i, Vec lanes) { half(i, to_bfloat16(lanes)); });
+    if (mode == Spacing::kFloat16) return x.each([&](int i, Vec lanes) { half(i, to_float16(lanes)); });
+  }
+  x.each([&](int i, Vec lanes) {
+    char* const address = first + i * kLanes * spacing.step;
+    ragged ? store(address, spacing, ragged->counts[i], ragged->masks[i], lanes)
+           : scatter(address, spacing.step, spacing.dtype, kLanes, lanes);
+  });
+}
+
+// Out of line, for what is read or written once a row.
+__attribute__((noinline)) Vecs load_slowly(const char* first, const Spacing& spacing, const Ragged* ragged) {
+  return load_lanes(first, spacing, ragged);
+}
+__attribute__((noinline)) void store_slowly(char* first, const Spacing& spacing, const Ragged* ragged,
+                                            const Vecs& x) {
+  store_lanes(first, spacing, ragged, x);
+}
+
+// Register by register: GCC copies a whole pack by way of the stack.
+UQ_FN Vec copy_of(const Vec& x) { return x; }
+UQ_FN Vecs copy_of(const Vecs& x) {
+  return Vecs::generate([&](int i) { return x.v[i]; });
+}
+UQ_FN void assign(Vec& to, Vec x) { to = x; }
+UQ_FN void assign(Vecs& to, Vecs x) {
+  x.each([&](int i, Vec lanes) { to.v[i] = lanes; });
 }
 
 template <Direction kDirection>
 struct Step {
   static constexpr bool kAlong = kDirection == Direction::kAlong;
-  static constexpr int kRegisters = registers_for(kDirection);
-  using Vecs = Pack<Vec, kRegisters>;
-  static constexpr int kPerRegister = kAlong ? kLanes : 1, kClasses = kRegisters * kPerRegister;
+  static constexpr int kClasses = kAlong ? kWidth : 1;
 
   int64_t klass;
   Vec numbers;  // the classes in the first register
-  int count;    // of the classes: kClasses, except in a row's last step
-  int rows;
+  const Ragged* ragged;
+  bool folds;  // whether sums are folded after this step
 
   UQ_FN Vecs index() const {
-    return Vecs::generate([&](int i) { return i ? numbers + float(i * kPerRegister) : numbers; });
+    return Vecs::generate([&](int i) { return kAlong && i ? numbers + float(i * kLanes) : numbers; });
   }
 
   UQ_FN Vecs only(Vecs x, float fill) const {
-    if (UQ_LIKELY(count == kClasses)) return x;
-    return Vecs::generate([&](int i) { return select(first_lanes(live_lanes(i)), x.v[i], fill); });
+    return UQ_LIKELY(!kAlong || !ragged) ? x : ragged->only(x, fill);
   }
 
-  UQ_FN Vec partial_sum(Vecs x) const { return only(x, 0).collapse(Add{}); }
+  template <class Combine>
+  UQ_FN auto partial(Vecs x, Combine combine) const {
+    if constexpr (kAlong) {
+      return only(x, Combine::kIdentity).collapse(combine);
+    } else {
+      return x;
+    }
+  }
+  UQ_FN auto partial_sum(Vecs x) const { return partial(x, Add{}); }
+  UQ_FN auto partial_product(Vecs x) const { return partial(x, Multiply{}); }
 
   UQ_FN Vecs load(const Stream& s, int64_t k) const {
-    const char* const first = s.data + k * s.member + klass * s.klass;
-    const auto each = [&](int size, auto read) {
-      prefetch(first + s.ahead, size);
-      return Vecs::generate([&](int i) { return read(first + offset(s, i, size)); });
-    };
-    const auto mode = s.spacing.mode;
-    if (UQ_LIKELY(is_whole())) {
-      if (UQ_LIKELY(mode == Spacing::kFloat32)) return each(4, load_float32);
-      if (mode == Spacing::kBfloat16) return each(2, load_bfloat16);
-      if (mode == Spacing::kFloat16) return each(2, load_float16);
-      if (mode == Spacing::kUint8) return each(1, load_flags);
-      if (mode == Spacing::kRepeated) return each(0, read_unaligned<float>);
-    }
-    return Vecs::generate([&](int i) {
-      return uq::load(first + offset(s, i, s.klass), s.spacing, kAlong ? live_lanes(i) : rows);
-    });
+    prefetch(s, k);
+    return load_lanes(s.data + k * s.member + klass * s.klass, s.spacing, ragged);
   }
 
   UQ_FN void store(const Stream& s, int64_t k, Vecs x) const {
-    char* const first = s.data + k * s.member + klass * s.klass;
-    // Backwards: across rows, a register past the end lands on the last class, which must win.
-    const auto each = [&](int64_t size, auto write) {
-      UQ_UNROLL for (int i = kRegisters - 1; i >= 0; --i) write(first + offset(s, i, size), x.v[i], i);
-    };
-    const auto mode = s.spacing.mode;
-    if (UQ_LIKELY(is_whole())) {
-      prefetch(first + s.ahead, 4);
-      if (UQ_LIKELY(mode == Spacing::kFloat32)) return each(4, [](char* to, Vec v, int) { write(to, v); });
-      if (mode == Spacing::kBfloat16) return each(2, [](char* to, Vec v, int) { write(to, to_bfloat16(v)); });
-      if (mode == Spacing::kFloat16) return each(2, [](char* to, Vec v, int) { write(to, to_float16(v)); });
-    }
-    each(s.klass,
-         [&](char* to, Vec v, int i) { uq::store(to, s.spacing, kAlong ? live_lanes(i) : rows, v); });
+    prefetch(s, k);
+    store_lanes(s.data + k * s.member + klass * s.klass, s.spacing, ragged, x);
   }
 
  private:
-  // A sweep that waits for memory does no arithmetic, so each fetches for the next row while it computes.
-  UQ_FN static void prefetch(const char* first, int size) {
+  // A sweep that waits for memory does no arithmetic, so each fetches for the next rows while it computes.
+  UQ_FN void prefetch(const Stream& s, int64_t k) const {
+    const char* const first = s.next + k * (kAlong ? s.member : s.next_member) + klass * s.klass;
     UQ_UNROLL
-    for (int byte = 0; kAlong && byte < kClasses * size; byte += 64) __builtin_prefetch(first + byte);
-  }
-
-  // Whether every lane has memory behind it.
-  UQ_FN bool is_whole() const { return kAlong ? count == kClasses : rows == kLanes; }
-
-  UQ_FN int live_lanes(int i) const {
-    const int left = count - i * kPerRegister;
-    return left <= 0 ? 0 : kAlong && left < kLanes ? left : kLanes;
-  }
-
-  UQ_FN int64_t offset(const Stream& s, int i, int64_t size) const {
-    return kAlong ? i * kLanes * size : (i == 0 || i < count ? i : count - 1) * s.klass;
+    for (size_t byte = 0; byte < sizeof(Vecs); byte += 64) __builtin_prefetch(first + byte, 0, 2);
   }
 };
 

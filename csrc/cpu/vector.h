@@ -65,7 +65,7 @@ UQ_FN Vec min(Vec a, Vec b) { return _mm512_min_ps(a.v, b.v); }
 UQ_FN Vec max(Vec a, Vec b) { return _mm512_max_ps(a.v, b.v); }
 UQ_FN Vec sqrt(Vec a) { return _mm512_sqrt_ps(a.v); }
 UQ_FN Vec exact_fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a.v, b.v, c.v); }
-UQ_FN Vec round(Vec a) { return _mm512_roundscale_ps(a.v, _MM_FROUND_NO_EXC); }
+UQ_FN Vec fraction(Vec a) { return _mm512_reduce_ps(a.v, _MM_FROUND_NO_EXC); }
 UQ_FN Vec ldexp(Vec a, Vec n) { return _mm512_scalef_ps(a.v, n.v); }
 
 #else
@@ -89,7 +89,6 @@ UQ_FN Vec min(Vec a, Vec b) { return _mm256_min_ps(a.v, b.v); }
 UQ_FN Vec max(Vec a, Vec b) { return _mm256_max_ps(a.v, b.v); }
 UQ_FN Vec sqrt(Vec a) { return _mm256_sqrt_ps(a.v); }
 UQ_FN Vec exact_fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a.v, b.v, c.v); }
-UQ_FN Vec round(Vec a) { return _mm256_round_ps(a.v, _MM_FROUND_NO_EXC); }
 
 #else
 
@@ -97,7 +96,6 @@ UQ_FN bool any(Mask a) { return (a.bits[0] | a.bits[1] | a.bits[2] | a.bits[3]) 
 UQ_FN Vec select(Mask m, Vec a, Vec b) { return Floats((m.bits & Ints(a.v)) | (~m.bits & Ints(b.v))); }
 UQ_FN Vec min(Vec a, Vec b) { return a.v < b.v ? a.v : b.v; }
 UQ_FN Vec max(Vec a, Vec b) { return a.v > b.v ? a.v : b.v; }
-UQ_FN Vec round(Vec a) { return (a + 12582912.0f) - 12582912.0f; }  // 1.5 · 2^23 has no fraction bits
 
 UQ_FN Vec sqrt(Vec a) {
   for (int i = 0; i < kLanes; ++i) a.v[i] = __builtin_sqrtf(a.v[i]);
@@ -111,9 +109,14 @@ UQ_FN Vec exact_fma(Vec a, Vec b, Vec c) {
 
 #endif
 
+UQ_FN Vec fraction(Vec a) {
+  a = max(-256.0f, a);  // where ldexp gives 0 anyway
+  return a - ((a + kRounder) - kRounder);
+}
+
 UQ_FN Vec ldexp(Vec a, Vec n) {
   // The exponent fields 0 and 255 are zero and infinity. The sum leaves the field in the low bits.
-  const Vec biased = min(max(n, -127.0f), 128.0f) + (12582912.0f + 127);
+  const Vec biased = min(max(n, -127.0f), 128.0f) + (kRounder + 127);
   return a * Floats(Bits(biased.v) << 23);
 }
 
@@ -137,6 +140,15 @@ UQ_FN Vec split_exponent(Vec a, Vec& exponent) {
   const Ints power = Ints(Bits(a.v) - 0x3f3504f3) >> 23;  // the bits of sqrt(1/2)
   exponent = __builtin_convertvector(power, Floats);
   return Floats(Bits(a.v) - (Bits(power) << 23));
+}
+
+UQ_FN Vec quick_split(Vec a, Vec& exponent) {
+#if defined(__AVX512F__)
+  exponent = _mm512_getexp_ps(a.v);
+  return _mm512_getmant_ps(a.v, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_src);
+#else
+  return split_exponent(a, exponent);
+#endif
 }
 
 // Lane i of the result is lane source(i) of `a` followed by `b`.

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "cpu/step.h"
+#include "cpu/transpose.h"
 #include "ops/all.h"
 
 namespace uq {
@@ -17,105 +17,87 @@ struct Team {
   Vec* mailboxes = nullptr;  // two for each thread, so that an exchange needs only one barrier
 };
 
-// Narrow rows are transposed into scratch memory, which turns each class into one register.
+// Narrow rows are transposed into scratch memory, which turns each class into one pack.
 struct Staging {
   int operand;
-  int64_t runs, run_step, length, step;  // a row is `runs` contiguous runs of `length` elements
-  Vec* tile;
+  int64_t runs, length;  // a row has one contiguous run for each member, or one for all
+  Vecs* tile;
 };
 
-// Classes a multiple of a page apart, as in an image, all fall into one set of each cache and evict each
-// other before a line is used up. So a band of tiles at a time is copied to where they lie closer.
-struct Band {
-  static constexpr int kRows = 256, kRegistersPerClass = kRows / kLanes + 1, kMostClasses = 512;
-  int operand;
-  int64_t members;
-  Vec* copy;
-};
+// The saved numbers lie in blocks of rows, slot after slot, so that a whole tile uses them in place.
+constexpr int kSlotBlock = 64;
+constexpr int kSlotStep = kSlotBlock * sizeof(float);
 
 class Worker {
  public:
+  static constexpr int64_t kLargestStagedRow = 4096;
+
   const Call& call;
   const Direction direction;
   Team team;
   uint32_t present = 0;
-  int64_t index[kRowAxes] = {};
-  int rows = 1;  // in the lanes
-  Vec* slots;
-  Vec *remembered, *kept = nullptr;  // a pack for each member; one for each step too, if there is room
+  Stream streams[kOperands];       // at the current rows
+  int rows = 1;                    // in the lanes
+  const Ragged* ragged = nullptr;  // across rows, if they do not fill the lanes
+  const Ragged remainder;          // the last step of a row, or the last tile of rows
+  char *slots, *tallies;
+  Vecs *remembered, *kept = nullptr;  // a pack for each member; one for each step too, if there is room
   int64_t steps;
-  Compensated<Vec>* tallies;
   Compensated<Vec> total, weight;
   bool saw_bad_label = false;
 
-  Worker(const Call& call, const OpInfo& op, Direction direction) : call(call), direction(direction) {
-    saved_ = call.saved;
-    if (slots_lie_together()) {
-      for (int64_t& stride : saved_.row) stride *= call.slots;
-      saved_.member = sizeof(float);
-    }
+  Worker(const Call& call, const OpInfo& op, Direction direction)
+      : call(call), direction(direction), remainder(int((across() ? call.rows[2] : call.classes) % kWidth)) {
     const int64_t members = op.tallies ? op.members(call) : 0;
-    const int registers = registers_for(direction),
-              per_step = registers * (direction == Direction::kAlong ? kLanes : 1);
-    steps = (call.classes + per_step - 1) / per_step;
+    steps = across() ? call.classes : (call.classes + kWidth - 1) / kWidth;
     const int64_t kept_packs =
-        !call.backward && members * steps * registers * sizeof(Vec) <= kKeptBytes ? members * steps : 0;
-    int64_t size = call.slots + members * (registers + 2 * op.tallies) + kept_packs * registers;
+        !call.backward && members * steps * sizeof(Vecs) <= kKeptBytes ? members * steps : 0;
+    const int64_t slot_packs = call.slots * (across() ? kSlotStep / sizeof(Vecs) : 1);
+    const int64_t tally_packs = 3 * members * op.tallies;
+    int64_t packs = members + kept_packs + slot_packs + tally_packs;
     for (int i = 0; i < kOperands; ++i) {
-      if (call.operands[i].present()) size += connect(i);
+      if (call.operands[i].present()) packs += connect(i);
     }
-    slots = static_cast<Vec*>(aligned_alloc(sizeof(Vec), sizeof(Vec) * (size + 1)));
-    if (!slots) return;
-    remembered = slots + call.slots;
-    if (kept_packs) kept = remembered + members * registers;
-    tallies = reinterpret_cast<Compensated<Vec>*>(remembered + (members + kept_packs) * registers);
-    Vec* tile = reinterpret_cast<Vec*>(tallies + members * op.tallies);
+    Vecs* next = remembered = static_cast<Vecs*>(aligned_alloc(sizeof(Vec), sizeof(Vecs) * (packs + 1)));
+    if (!next) return;
+    const auto take = [&](int64_t count) { return (next += count) - count; };
+    take(members);
+    if (kept_packs) kept = take(kept_packs);
+    slots = spare_slots_ = reinterpret_cast<char*>(take(slot_packs));
+    tallies = reinterpret_cast<char*>(take(tally_packs));
     for (int i = 0; i < staged_count_; ++i) {
-      staged_[i].tile = tile;
-      ports_[staged_[i].operand].data = reinterpret_cast<char*>(tile);
-      tile += staged_[i].runs * staged_[i].length;
-    }
-    for (int i = 0; i < band_count_; ++i) {
-      bands_[i].copy = tile;
-      tile += bands_[i].members * call.classes * Band::kRegistersPerClass;
+      staged_[i].tile = take(staged_[i].runs * staged_[i].length);
+      streams[staged_[i].operand].data = reinterpret_cast<char*>(staged_[i].tile);
     }
   }
   Worker(const Worker&) = delete;
-  ~Worker() { free(slots); }
+  ~Worker() { free(remembered); }
 
-  bool has_memory() const { return slots != nullptr; }
-
-  UQ_FN Stream open(int operand) const {
-    const View& port = ports_[operand];
-    const bool short_rows = call.classes <= kLongestPrefetchedRow;
-    return {address(port), port.member, port.klass, short_rows ? port.row[2] : 4096, spacings_[operand]};
-  }
+  bool has_memory() const { return remembered != nullptr; }
 
   // Runs `pass` on units [begin, end): rows, or tiles of rows within the innermost row axis.
   void run(void (*pass)(Worker&), int64_t begin, int64_t end) {
-    const int width = direction == Direction::kAcross ? kLanes : 1;
+    const int width = across() ? kWidth : 1;
     const int64_t per_run = (call.rows[2] + width - 1) / width;
-    index[2] = begin % per_run * width;
-    index[1] = begin / per_run % call.rows[1];
-    index[0] = begin / per_run / call.rows[1];
-    int64_t band_begin = 0, band_end = 0;
+    index_[2] = begin % per_run * width;
+    index_[1] = begin / per_run % call.rows[1];
+    index_[0] = begin / per_run / call.rows[1];
     for (int64_t unit = begin; unit < end; ++unit) {
-      rows = int(least(call.rows[2] - index[2], width));
-      if (band_count_ && band_begin == band_end) {
-        band_begin = index[2];
-        band_end = least(least(band_begin + Band::kRows, band_begin + (end - unit) * width), call.rows[2]);
-        move_bands(false, band_begin, band_end);
+      rows = int(least(call.rows[2] - index_[2], width));
+      ragged = rows < width ? &remainder : nullptr;
+      for (int i = 0; i < direct_count_; ++i) {
+        Stream& stream = streams[direct_[i]];
+        stream.data = address(call.operands[direct_[i]]);
+        stream.next = stream.data + ahead_[i];
       }
-      move_operands(false);
+      move_tiles<false>();
+      move_slots<false>();
       pass(*this);
-      move_operands(true);
-      if (band_count_ && index[2] + rows == band_end) {
-        move_bands(true, band_begin, band_end);
-        band_begin = band_end;
-      }
-      if ((index[2] += width) < call.rows[2]) continue;
-      index[2] = 0;
-      if (++index[1] == call.rows[1]) index[1] = 0, ++index[0];
+      move_tiles<true>();
+      move_slots<true>();
+      if ((index_[2] += width) < call.rows[2]) continue;
+      index_[2] = 0;
+      if (++index_[1] == call.rows[1]) index_[1] = 0, ++index_[0];
     }
   }
 
@@ -131,134 +113,107 @@ class Worker {
   }
 
  private:
-  static constexpr int64_t kLargestStagedRow = 1 << 15;
   static constexpr int64_t kLongestPrefetchedRow = 8192;
   static constexpr size_t kKeptBytes = 128 << 10;
-  View ports_[kOperands], saved_;
-  Spacing spacings_[kOperands];
+  int64_t index_[kRowAxes] = {};
+  char* spare_slots_;
   Staging staged_[kOperands];
-  Band bands_[kOperands];
-  int staged_count_ = 0, band_count_ = 0;
+  int direct_[kOperands];
+  int64_t ahead_[kOperands];
+  int staged_count_ = 0, direct_count_ = 0;
   unsigned exchanges_ = 0;
 
-  UQ_FN char* address(const View& view) const {
-    return view.data + index[0] * view.row[0] + index[1] * view.row[1] + index[2] * view.row[2];
+  UQ_FN bool across() const { return direction == Direction::kAcross; }
+
+  UQ_FN int64_t offset(const View& view) const {
+    return index_[0] * view.row[0] + index_[1] * view.row[1] + index_[2] * view.row[2];
   }
+  UQ_FN char* address(const View& view) const { return view.data + offset(view); }
 
-  // A few slots each run over all the rows. Many such streams would evict each other.
-  UQ_FN bool slots_lie_together() const { return call.slots > 8; }
-
-  // Decides how an operand is reached, and returns how many registers of scratch that takes.
+  // Decides how an operand is reached, and returns how many packs of scratch that takes.
   int64_t connect(int operand) {
     const View& view = call.operands[operand];
-    View& port = ports_[operand] = view;
+    Stream& stream = streams[operand];
     present |= 1u << operand;
     if (view.dtype == Dtype::kNumber) {
-      port.data = reinterpret_cast<char*>(&port.number);
-      port.dtype = Dtype::kFloat32;
+      stream = {
+          reinterpret_cast<char*>(const_cast<float*>(&view.number)), 0, 0, nullptr, 0, {Dtype::kFloat32, 0}};
+      return 0;
     }
-    const int64_t step = direction == Direction::kAcross ? view.row[2] : view.klass;
-    spacings_[operand] = Spacing(port.dtype, step);
-    const int size = size_of(view.dtype);
+    const int64_t step = across() ? view.row[2] : view.klass, size = size_of(view.dtype);
+    stream = {nullptr, view.member, view.klass, nullptr, view.member, {view.dtype, step}};
     const int64_t members = view.member ? call.members : 1, classes = view.klass ? call.classes : 1;
-    if (direction == Direction::kAcross && step == size && classes > 1 && view.klass % 4096 == 0 &&
-        members * classes <= Band::kMostClasses) {
-      port.klass = Band::kRegistersPerClass * sizeof(Vec);
-      port.member = members > 1 ? classes * port.klass : 0;
-      port.row[0] = port.row[1] = 0;
-      bands_[band_count_++] = {operand, members, nullptr};
-      return members * classes * Band::kRegistersPerClass;
-    }
-    if (direction == Direction::kAlong || step == 0 || step == size ||
-        members * classes > kLargestStagedRow) {
+    const bool classes_inside = view.member == classes * size && (classes == 1 || view.klass == size);
+    const bool members_inside = view.member == size && view.klass == members * size;
+    const bool one_run = classes_inside || members_inside;
+    if (!across() || step == 0 || step == size || members * classes > kLargestStagedRow ||
+        !(one_run || view.klass == size)) {
+      const bool short_rows = call.classes <= kLongestPrefetchedRow;
+      ahead_[direct_count_] = across() ? kWidth * step : short_rows ? view.row[2] : 4096;
+      direct_[direct_count_++] = operand;
       return 0;
     }
-    Staging staging{operand, members, view.member, classes, size, nullptr};
-    port.member = members > 1 ? classes * sizeof(Vec) : 0;
-    port.klass = classes > 1 ? sizeof(Vec) : 0;
-    if (view.member == classes * size && (classes == 1 || view.klass == size)) {
-      staging.runs = 1, staging.length = members * classes;
-    } else if (view.member == size && view.klass == members * size) {
-      staging.runs = 1, staging.length = members * classes;
-      port.member = sizeof(Vec), port.klass = members * sizeof(Vec);
-    } else if (view.klass != size) {
-      port = view;
-      return 0;
-    }
-    port.row[0] = port.row[1] = port.row[2] = 0;
-    spacings_[operand] = Spacing(Dtype::kFloat32, sizeof(float));
-    staged_[staged_count_++] = staging;
+    stream.spacing = {Dtype::kFloat32, sizeof(float)};
+    stream.member = members == 1 ? 0 : (members_inside ? 1 : classes) * sizeof(Vecs);
+    stream.klass = classes == 1 ? 0 : (members_inside ? members : 1) * sizeof(Vecs);
+    if (one_run) stream.next_member = stream.member;
+    staged_[staged_count_++] = {operand, one_run ? 1 : members, one_run ? members * classes : classes,
+                                nullptr};
     return members * classes;
   }
 
   // Brings in what the pass reads, or writes out what it wrote.
-  UQ_FN void move_operands(bool outward) {
+  template <bool kOutward>
+  UQ_FN void move_tiles() {
     for (int i = 0; i < staged_count_; ++i) {
-      if (call.writes(staged_[i].operand) != outward) continue;
-      move_tile(outward, call.operands[staged_[i].operand], staged_[i]);
-    }
-    if (outward == call.backward || (outward && team.rank != 0)) return;
-    const bool across = direction == Direction::kAcross;
-    if (across && slots_lie_together()) return move_tile(outward, saved_, {0, 1, 0, call.slots, 4, slots});
-    const Spacing spacing(Dtype::kFloat32, saved_.row[2]);
-    char* slot = address(saved_);
-    for (int i = 0; i < call.slots; ++i, slot += saved_.member) {
-      if (outward) {
-        across ? store(slot, spacing, rows, slots[i]) : store_one(slot, Dtype::kFloat32, slots[i]);
-      } else {
-        slots[i] = across ? load(slot, spacing, rows) : load_one(slot, Dtype::kFloat32);
+      const Staging& staging = staged_[i];
+      const View& view = call.operands[staging.operand];
+      char* const first = address(view);
+      streams[staging.operand].next = first + kWidth * view.row[2];
+      if (call.writes(staging.operand) != kOutward) continue;
+      for (int64_t run = 0; run < staging.runs; ++run) {
+        transpose<kOutward>({first + run * view.member, view.row[2], staging.length, view.dtype, rows},
+                            staging.tile + run * staging.length);
       }
     }
-  }
-
-  // Rows [begin, end) of the innermost row axis.
-  void move_bands(bool outward, int64_t begin, int64_t end) {
-    for (int i = 0; i < band_count_; ++i) {
-      const View& view = call.operands[bands_[i].operand];
-      View& port = ports_[bands_[i].operand];
-      char* const copy = reinterpret_cast<char*>(bands_[i].copy);
-      port.data = copy - begin * view.row[2];
-      if (call.writes(bands_[i].operand) != outward) continue;
-      char* const home = address(view) + (begin - index[2]) * view.row[2];
-      for (int64_t k = 0; k < bands_[i].members; ++k) {
-        for (int64_t c = 0; c < call.classes; ++c) {
-          char *const far = home + k * view.member + c * view.klass, *const near = copy + k * port.member +
-                                                                                   c * port.klass;
-          __builtin_memcpy(outward ? far : near, outward ? near : far, (end - begin) * view.row[2]);
-        }
-      }
-    }
-  }
-
-  UQ_FN void move_tile(bool outward, const View& view, const Staging& staging) const {
-    outward ? move_tile<true>(view, staging) : move_tile<false>(view, staging);
   }
 
   template <bool kOutward>
-  void move_tile(const View& view, const Staging& staging) const {
-    const Spacing spacing(view.dtype, staging.step);
-    const int64_t row_step = view.row[2];
-    const int row_count = rows;
-    for (int64_t run = 0; run < staging.runs; ++run) {
-      for (int64_t first = 0; first < staging.length; first += kLanes) {
-        const int columns = int(least(staging.length - first, kLanes));
-        char* const corner = address(view) + run * staging.run_step + first * staging.step;
-        Vec* const scratch = staging.tile + run * staging.length + first;
-        Vec tile[kLanes];
-        UQ_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          // The processor's own prefetcher does not follow these short runs from tile to tile.
-          __builtin_prefetch(corner + (kLanes + i) * row_step, kOutward, 2);
-          if (kOutward) tile[i] = scratch[i < columns ? i : 0];
-          if (!kOutward) tile[i] = i < row_count ? load(corner + i * row_step, spacing, columns) : 1.0f;
-        }
-        transpose(tile);
-        UQ_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          if (kOutward && i < row_count) store(corner + i * row_step, spacing, columns, tile[i]);
-          if (!kOutward && i < columns) scratch[i] = tile[i];
+  UQ_FN void move_slots() {
+    if (call.slots == 0) return;
+    const uint64_t all = call.row_count(), first = offset(call.saved) / sizeof(float),
+                   step = call.saved.row[2] / sizeof(float);
+    const auto block_of = [&](uint64_t row) { return row / kSlotBlock * kSlotBlock; };
+    const auto home_of = [&](uint64_t row) {
+      return reinterpret_cast<float*>(call.saved.data) + block_of(row) * call.slots + row % kSlotBlock;
+    };
+    if (across()) {
+      const bool in_place = !ragged && step == 1 && first % kWidth == 0 &&
+                            block_of(first) + kSlotBlock <= all &&
+                            reinterpret_cast<uintptr_t>(call.saved.data) % sizeof(Vec) == 0;
+      slots = in_place ? reinterpret_cast<char*>(home_of(first)) : spare_slots_;
+      if (in_place) return;
+    }
+    if (kOutward == call.backward || (kOutward && team.rank != 0)) return;
+    for (int lane = 0, count; lane < rows; lane += count) {
+      const uint64_t row = first + lane * step;
+      const int64_t block_rows = least(all - block_of(row), kSlotBlock);
+      count = step == 1 ? int(least(rows - lane, kSlotBlock - row % kSlotBlock)) : 1;
+      float* home = home_of(row);
+      for (int slot = 0; slot < call.slots; ++slot, home += block_rows) {
+        if (across()) {
+          float* const copy = reinterpret_cast<float*>(slots + slot * kSlotStep) + lane;
+          __builtin_memcpy(kOutward ? home : copy, kOutward ? copy : home, count * sizeof(float));
+        } else {
+          Vec& copy = reinterpret_cast<Vec*>(slots)[slot];
+          kOutward ? void(*home = copy.v[0]) : void(copy = *home);
         }
       }
+    }
+    // The spare lanes repeat the first, so that leftovers decide no branch.
+    for (int slot = 0; ragged && !kOutward && slot < call.slots; ++slot) {
+      char* const copy = slots + slot * kSlotStep;
+      store_packed(copy, ragged->only(load_packed(copy), read_unaligned<float>(copy)));
     }
   }
 };

@@ -27,6 +27,7 @@ class GpuRow {
   using Pack = Floats<N>;
   using Stream = uq::Stream;
   using At = Step<kAccess>;
+  static constexpr bool kHasFastLog = true;
 
   // In shared memory. Each thread has its own accumulators, or shares them with a cell of lanes if the
   // members are many.

@@ -7,7 +7,10 @@
 //   exact_fma(a, b, c)      rounded once
 //   minus_one(x)            never fused with a product that made x
 //   split_exponent(x, e)    m in [sqrt(1/2), sqrt(2)) with x = m 2^e; 0 gives m = 1, e = -127
-//   round, ldexp            unless it overloads exp, exp2 and coarse_log with hardware instructions
+// and, unless it overloads exp, exp2 and coarse_log with hardware instructions:
+//   fraction(x)             x less the nearest integer; 0 for -infinity
+//   ldexp(x, n)
+//   quick_split(x, e)       any m in [1/2, 2) with x = m 2^e, for x > 0
 #pragma once
 
 #include "math/polynomials.h"
@@ -36,15 +39,14 @@ UQ_FN T taint(T x) {
 // For x from -infinity to a few hundred.
 template <class T>
 UQ_FN T exp2(T x) {
-  x = max(kUnderflow, x);
-  const T n = round(x), f = x - n;
-  return ldexp(exp2_tail(f) * f + 1.0f, n);
+  const T f = fraction(x);
+  return ldexp(exp2_tail(f) * f + 1.0f, x - f);
 }
 
 // For |x| up to a few hundred.
 template <class T>
 UQ_FN T exp(T x) {
-  const T n = round(x * kLog2e);
+  const T n = (x * kLog2e + kRounder) - kRounder;
   // ln 2 in two parts, the first so short that its product with n is exact.
   const T f = (x - n * 0.693359375f + n * 2.12194440e-4f) * kLog2e;
   return ldexp(exp2_tail(f) * f + 1.0f, n);

@@ -8,12 +8,18 @@
 
 namespace uq {
 
+// h(x) + ln(x) / 2, which is bounded from 1 up
+template <class T>
+UQ_FN T h_rest(T x) {
+  const T t = reciprocal(x), large = h_tail(t);
+  const auto small = x < 1.0f;
+  return any(small) ? select(small, t + (1.5f * coarse_log(x) + h_below_one(x)), large) : large;
+}
+
 // h(x) = (x - 1) ψ(x) - ln Γ(x) - x + 1
 template <class T>
 UQ_FN T h(T x) {
-  const T t = reciprocal(x), log_x = coarse_log(x), large = h_tail(t) - 0.5f * log_x;
-  const auto small = x < 1.0f;
-  return any(small) ? select(small, t + (log_x + h_below_one(x)), large) : large;
+  return h_rest(x) - 0.5f * coarse_log(x);
 }
 
 // ψ(x + 1) - ln x, about 1 / 2x
@@ -47,7 +53,10 @@ UQ_FN T tau(T x) {
 // x h'(x)
 template <class T>
 UQ_FN T h_log_slope(T x) {
-  return (x - 1.0f) * tau(x) - 1.0f;
+  const T t = reciprocal(x), scaled_tau = t * trigamma_tail(t) + 0.5f, large = (1.0f - t) * scaled_tau - 1.0f;
+  const auto small = x < 1.0f;
+  return any(small) ? select(small, (x - 1.0f) * (x * trigamma_above_one(x) - 1.0f + t) - 1.0f, large)
+                    : large;
 }
 
 // R(b) - R(a) for R(x) = ln Γ(x) - x ln x + x. The logarithms in R are taken of the quotient.

@@ -18,7 +18,8 @@ namespace uq {
 
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kNaN = __builtin_nanf("");
-constexpr float kTiny = 1e-36f;  // its reciprocal, and a logarithm times that, are still finite
+constexpr float kTiny = 1e-36f;       // its reciprocal, and a logarithm times that, are still finite
+constexpr float kRounder = 12582912;  // 1.5 · 2^23: a sum with it has no fraction bits
 constexpr float kLn2 = 0.693147180559945f;
 constexpr float kLog2e = 1.44269504088896f;
 

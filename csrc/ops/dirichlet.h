@@ -13,12 +13,13 @@ struct DirichletKl : Op {
   template <class Row>
   UQ_FN static void forward(Row& row) {
     const auto alphas = row.open(kAlpha);
-    Sum<Row> strength, h_sum;
+    Sum<Row> strength;
+    SumOfH<Row> h_sum;
     row.sweep(
         [&](const auto& at) {
           const auto alpha = checked_concentration(at.load(alphas, 0));
           strength.add(at, alpha);
-          h_sum.add(at, h(alpha));
+          h_sum.add(at, alpha);
         },
         strength, h_sum);
     const UniformKl<typename Row::Scalar> kl(row.call, h_sum.value, strength.value);
@@ -31,8 +32,8 @@ struct DirichletKl : Op {
     const auto alphas = row.open(kAlpha), gradients = row.open(gradient(kAlpha));
     const auto upstream = row.get(kKl, 0), pull = row.slot(0);
     row.sweep([&](const auto& at) {
-      const auto alpha = at.load(alphas, 0);
-      at.store(gradients, 0, upstream * uniform_kl_log_slope(row.call, alpha, pull) * reciprocal(alpha));
+      const auto alpha = at.load(alphas, 0), factor = upstream * reciprocal(alpha);
+      at.store(gradients, 0, factor * uniform_kl_log_slope(row.call, alpha, pull));
     });
   }
 };

@@ -23,20 +23,23 @@ struct Heads {
   using Pack = typename Row::Pack;
 
   struct Evidence {
-    Pack logit, value, slope, alpha;  // the stored logit, f(u), f'(u) and α
+    Pack logit, value, slope, alpha, inverse;  // the stored logit, f(u), f'(u), α and 1 / α
   };
 
   const Row& row;
   typename Row::Stream logits;
   Scalar scale, prior;
-  bool shared;  // head k's logits are member_scale[k] times one set
+  bool shared;    // head k's logits are member_scale[k] times one set
+  bool positive;  // whatever the logits are
 
   UQ_FN explicit Heads(const Row& row)
       : row(row),
         logits(row.open(EvidenceOp::kLogits)),
         scale(row.get(EvidenceOp::kScale, 1)),
         prior(row.get(EvidenceOp::kPrior, 0)),
-        shared(kMixture && row.has(EvidenceOp::kMemberScale)) {}
+        shared(kMixture && row.has(EvidenceOp::kMemberScale)),
+        positive(row.call.options.activation != Activation::kIdentity &&
+                 !any((scale < 0.0f) | !(prior > 0.0f))) {}
 
   template <class At>
   UQ_FN Evidence load(const At& at, int k = 0) const {
@@ -46,8 +49,9 @@ struct Heads {
     const Options& options = row.call.options;
     Pack value, slope;
     if (options.activation == Activation::kExp) {
-      value = exp(clamp(u, -options.clip, options.clip));
-      slope = select(abs(u) <= options.clip, value, 0.0f);
+      const Pack clamped = clamp(u, -options.clip, options.clip), power = exp(clamped);
+      value = power;
+      slope = select(clamped == u, power, 0.0f);
     } else if (options.activation == Activation::kSoftplus) {
       const Pack decay = select(absent, 0.0f, exp(max(kUnderflow, -abs(u))));
       value = max(0.0f, u) + log1p(decay);
@@ -58,7 +62,9 @@ struct Heads {
       slope = select(u > floor, Pack(1.0f), 0.0f);
     }
     value = select(absent, 0.0f, value);
-    return {logit, value, slope, checked_concentration(scale * value + prior)};
+    Pack alpha = scale * value + prior;
+    if (!positive) alpha = checked_concentration(alpha);
+    return {logit, value, slope, alpha, reciprocal(alpha)};
   }
 };
 
@@ -92,7 +98,7 @@ struct HeadGradients {
 
   template <class At>
   UQ_FN void add(const At& at, int k, const typename Heads<Row, kMixture>::Evidence& evidence, Pack pull) {
-    const Pack inverse = reciprocal(evidence.alpha);
+    const Pack inverse = evidence.inverse;
     if (wants_sums()) {
       scale.add(at, pull * (evidence.value * inverse));
       prior.add(at, pull * inverse);

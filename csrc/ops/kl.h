@@ -6,6 +6,28 @@
 
 namespace uq {
 
+// Σ h(α). Where a logarithm is dear, a few steps' classes share one, of the product of their mantissas.
+template <class Row>
+struct SumOfH : Sum<Row> {
+  using Pack = typename Row::Pack;
+  typename Row::Scalar mantissas = 1.0f;
+
+  template <class At>
+  UQ_FN void add(const At& at, Pack alpha) {
+    if constexpr (Row::kHasFastLog) {
+      Sum<Row>::add(at, h(alpha));
+    } else {
+      Pack exponent;
+      mantissas = mantissas * at.partial_product(quick_split(alpha, exponent));
+      Sum<Row>::add(at, h_rest(alpha) - 0.5f * kLn2 * exponent);
+    }
+  }
+  UQ_FN void settle() {
+    this->value = this->value - 0.5f * log(mantissas);
+    mantissas = 1.0f;
+  }
+};
+
 // KL[Dir(α) ‖ Dir(1)], from Σ h(α) and Σ α.
 template <class T>
 struct UniformKl {
@@ -31,18 +53,20 @@ template <class Row>
 struct Penalty {
   using Scalar = typename Row::Scalar;
   const Call& call;
-  Scalar weight, masked_class;
-  bool active;
+  Scalar weight, label;
+  bool masks, active;
 
   UQ_FN Penalty(const Row& row, int kl_weight, Scalar label)
       : call(row.call),
         weight(row.get(kl_weight, 0)),
-        masked_class(row.call.options.kl_mask_target ? label : kIgnored),
+        label(label),
+        masks(row.call.options.kl_mask_target),
         active(any(!(weight == 0.0f))) {}
 
   template <class At>
   UQ_FN auto log_slope(const At& at, typename Row::Pack alpha, Scalar pull) const {
-    return select(at.index() == masked_class, 0.0f, uniform_kl_log_slope(call, alpha, pull));
+    const auto slope = uniform_kl_log_slope(call, alpha, pull);
+    return masks ? select(at.index() == label, 0.0f, slope) : slope;
   }
 };
 
@@ -57,7 +81,8 @@ struct HeadSummary {
   template <class Source>
   UQ_FN HeadSummary(Row& row, const Source& heads, int k, const Gate<Row>& gate, Scalar label,
                     const Penalty<Row>& penalty) {
-    Sum<Row> own_sum, others_sum, gated_own, gated_others, h_sum;
+    Sum<Row> own_sum, others_sum, gated_own, gated_others;
+    SumOfH<Row> h_sum;
     row.sweep(
         [&](const auto& at) {
           const auto alpha = heads.load(at, k).alpha;
@@ -70,7 +95,7 @@ struct HeadSummary {
             gated_own.add(at, mine * factor);
             gated_others.add(at, theirs * factor);
           }
-          if (penalty.active) h_sum.add(at, select(at.index() == penalty.masked_class, 0.0f, h(alpha)));
+          if (penalty.active) h_sum.add(at, penalty.masks ? select(is_target, 1.0f, alpha) : alpha);
         },
         own_sum, others_sum, gated_own, gated_others, h_sum);
     strength = own_sum.value + others_sum.value;
@@ -78,7 +103,7 @@ struct HeadSummary {
     own = gate.present ? gated_own.value : own_sum.value;
     others = (gate.present ? gated_others.value : others_sum.value) + taint(strength);
     if (!penalty.active) return;
-    kl = {row.call, h_sum.value, row.call.options.kl_mask_target ? others_sum.value + 1.0f : strength};
+    kl = {row.call, h_sum.value, penalty.masks ? others_sum.value + 1.0f : strength};
   }
 };
 

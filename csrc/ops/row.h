@@ -11,6 +11,7 @@
 //   row.sweep_if(wanted, body, sums...)*  completes them only if wanted
 //   row.sweep_members(body, sums...)*     the same with body(at, k), over every member too
 //   at.index(), at.only(pack, fill)       the lanes' classes; `fill` in lanes past the row's end
+//   Row::kHasFastLog           if not, at.partial_product(pack) serves to take fewer logarithms
 //   row.max(pack)*, row.any(condition)*
 //   Row::Tally                 a sum for each member: clear()*, add(at, k, pack)*, finish()*, [k]
 //   row.remember(k, f), row.recall(k, f)  f(), kept within a step if the schedule has room
@@ -41,6 +42,7 @@ struct Sum {
   UQ_FN void add(const At& at, typename Row::Pack x) {
     value = value + at.partial_sum(x);
   }
+  UQ_FN void settle() {}  // for a derived sum, to bring `value` up to date
   UQ_FN void fold() {
     folded.add(value);
     value = 0.0f;
@@ -120,7 +122,9 @@ struct Weights {
   int operand;
   typename Row::Scalar inverse_sum;
 
-  UQ_FN Weights(const Row& row, int operand) : row(row), operand(operand) {
+  UQ_FN Weights(const Row& row, int operand)
+      : row(row), operand(operand), inverse_sum(1 / float(row.call.members)) {
+    if (!row.has(operand)) return;
     Compensated<typename Row::Scalar> sum;
     UQ_ROLLED
     for (int k = 0; k < row.call.members; ++k) {

@@ -33,22 +33,18 @@ struct Softmax {
     factor = kLog2e * inverse_temperature;
   }
 
-  UQ_FN Pack exponent(Pack x, Scalar peak) const {
-    return from_logits ? max(kUnderflow, (x - peak) * factor) : log(mass(x, peak)) * kLog2e;
-  }
-  UQ_FN Pack mass(Pack x, Scalar peak) const {
-    if (from_logits) return exp2((x - peak) * factor);
-    return nan_unless(x >= 0.0f, x) * reciprocal(peak);
+  struct Term {
+    Pack mass, exponent;
+  };
+
+  UQ_FN Term term(Pack x, Scalar peak) const {
+    if (from_logits) return {exp2((x - peak) * factor), max(kUnderflow, (x - peak) * factor)};
+    const Pack mass = nan_unless(x >= 0.0f, x) * reciprocal(peak);
+    return {mass, log(mass) * kLog2e};
   }
 
-  // -ln p - H in bits: the entropy's slope by a probability, less its mean.
-  UQ_FN Pack centred_surprise(Pack x, const Distribution<Scalar>& d) const {
-    return d.mean_exponent - exponent(x, d.peak);
-  }
-
-  // The gradient of the stored number, for a centred slope by p of `weight` times `slope`.
-  UQ_FN Pack by_input(Pack x, Pack mass, const Distribution<Scalar>& d, Scalar weight, Pack slope) const {
-    const Pack by_logit = mass * (weight * d.inverse_sum * inverse_temperature) * slope;
+  // The gradient of the stored number from that of its logit.
+  UQ_FN Pack by_input(Pack x, Pack by_logit) const {
     return from_logits ? by_logit : by_logit * select(x < kTiny, 0.0f, reciprocal(x));
   }
 
@@ -58,10 +54,10 @@ struct Softmax {
     Sum<Row> total, moment;
     row.sweep(
         [&](const auto& at) {
-          const Pack x = at.load(stream, k), weight = mass(x, d.peak);
-          row.keep(at, k, weight);
-          total.add(at, weight);
-          moment.add(at, weight * exponent(x, d.peak));
+          const auto [mass, exponent] = term(at.load(stream, k), d.peak);
+          row.keep(at, k, mass);
+          total.add(at, mass);
+          moment.add(at, mass * exponent);
         },
         total, moment);
     d.inverse_sum = 1.0f / total.value;
