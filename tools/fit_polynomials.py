@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import mpmath as mp
 import numpy as np
+from numpy.polynomial import Polynomial
 
 ROOT = Path(__file__).parents[1]
 
@@ -52,15 +53,19 @@ FITS = (
 
 def coefficients(fit: Fit) -> list[str]:
     """The shortest Chebyshev truncation within the tolerance, highest power first, as float32."""
-    low, high = fit.interval
-    nodes = (low + high) / 2 + (high - low) / 2 * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
-    with mp.workdps(50):
-        values = np.array([float(fit.function(mp.mpf(x))) for x in nodes])
-    for degree in range(2, 16):
-        series = np.polynomial.Chebyshev.fit(nodes, values, degree, domain=fit.interval)
-        if np.abs(series(nodes) - values).max() <= fit.tolerance:
-            powers = series.convert(kind=np.polynomial.Polynomial).coef
-            return [np.format_float_scientific(np.float32(c), trim="0") for c in powers[::-1]]
+    with mp.workdps(50):  # in doubles, the last digit would depend on the machine's BLAS
+        low, high = map(mp.mpf, fit.interval)
+        nodes = np.array([mp.cospi(mp.mpf(2 * i + 1) / 128) for i in range(64)])
+        misfit = np.array([fit.function((low + high + (high - low) * t) / 2) for t in nodes])
+        t = Polynomial(np.array([low + high, -2]) / (low - high))
+        terms, total = [t**0, t], 0 * t
+        for degree in range(16):
+            at_nodes = np.array([mp.chebyt(degree, node) for node in nodes])
+            weight = misfit.dot(at_nodes) / at_nodes.dot(at_nodes)
+            misfit, total = misfit - at_nodes * weight, total + terms[degree] * weight
+            if np.abs(misfit).max() <= fit.tolerance:
+                return [np.format_float_scientific(np.float32(c), trim="0") for c in total.coef[::-1]]
+            terms.append(2 * t * terms[-1] - terms[-2])
     raise ValueError(f"no polynomial fits {fit.name}")
 
 

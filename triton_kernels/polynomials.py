@@ -60,7 +60,7 @@ def digamma_above_one(x):
 @triton.jit
 def trigamma_above_one(x):
     """psi'(1 + x) on [0, 1], within 1.5e-07"""
-    y = 1.2840188e-01 * x - 8.123934e-01
+    y = 1.2840189e-01 * x - 8.123934e-01
     y = y * x + 2.35505e00
     y = y * x - 4.2303214e00
     y = y * x + 5.4455004e00

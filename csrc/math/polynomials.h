@@ -65,7 +65,7 @@ UQ_FN T digamma_above_one(T x) {
 // psi'(1 + x) on [0, 1], within 1.5e-07
 template <class T>
 UQ_FN T trigamma_above_one(T x) {
-  T y = 1.2840188e-01f;
+  T y = 1.2840189e-01f;
   y = y * x - 8.123934e-01f;
   y = y * x + 2.35505e+00f;
   y = y * x - 4.2303214e+00f;
