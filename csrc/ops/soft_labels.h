@@ -122,7 +122,8 @@ struct SoftHeadSummary {
   template <bool kMixture>
   UQ_FN SoftHeadSummary(Row& row, const Heads<Row, kMixture>& heads, int k, const Gate<Row>& gate,
                         const SoftLabels<Row>& labels, const SoftPenalty<Row>& penalty) {
-    Sum<Row> alphas, own_sum, others_sum, seen_sum, h_sum;
+    Sum<Row> alphas, own_sum, others_sum, seen_sum;
+    SumOfH<Row> h_sum;
     row.sweep(
         [&](const auto& at) {
           const auto alpha = heads.load(at, k).alpha, mass = alpha * gate.load(at);
@@ -133,7 +134,7 @@ struct SoftHeadSummary {
           if (!penalty.active) return;
           const auto seen = penalty.concentration(labels.load(at), alpha);
           seen_sum.add(at, seen);
-          h_sum.add(at, h(seen));
+          h_sum.add(at, seen);
         },
         alphas, own_sum, others_sum, seen_sum, h_sum);
     strength = alphas.value + taint(alphas.value);
