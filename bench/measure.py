@@ -5,6 +5,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ import uqkernels
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
 
 Step = Callable[[], object]
+Timer = Callable[..., dict[str, float]]  # `median_seconds`, with all but the steps chosen
 
 
 def first_output(result: torch.Tensor | tuple) -> torch.Tensor:
@@ -44,16 +46,23 @@ def _seconds(step: Step, repeats: int, device: str) -> float:
 
 
 def median_seconds(
-    steps: dict[str, Step], device: str, rounds: int = 7, burst: float = 0.03
+    steps: dict[str, Step],
+    device: str,
+    rounds: int = 7,
+    burst: float = 0.03,
+    settings: dict[str, Callable[[], AbstractContextManager]] | None = None,
 ) -> dict[str, float]:
-    """The steps take turns, a burst each, so that a noisy spell falls on all alike."""
-    repeats = {}
-    for name, step in steps.items():
-        step()
-        repeats[name] = max(1, round(burst / min(_seconds(step, 1, device) for _ in range(2))))
-    samples = [
-        {name: _seconds(step, repeats[name], device) for name, step in steps.items()} for _ in range(rounds)
-    ]
+    """The steps take turns, a burst each, so that a noisy spell falls on all alike.
+
+    A step's entry in `settings` is entered around its bursts, and is not timed.
+    """
+
+    def seconds(name: str, repeats: int) -> float:
+        with (settings or {}).get(name, nullcontext)():
+            return _seconds(steps[name], repeats, device)
+
+    repeats = {name: max(1, round(burst / min(seconds(name, 1) for _ in range(2)))) for name in steps}
+    samples = [{name: seconds(name, repeats[name]) for name in steps} for _ in range(rounds)]
     return {name: statistics.median(sample[name] for sample in samples) for name in steps}
 
 

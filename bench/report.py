@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import re
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -25,8 +25,11 @@ def _shape(record: dict) -> str:
     return "×".join(map(str, record["shape"]))
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.0f}" if value >= 100 else re.sub(r"\.$", "", f"{value:#.3g}")
+def _milliseconds(record: dict, name: str) -> str:
+    if name not in record["seconds"]:
+        return ""
+    value = 1e3 * record["seconds"][name]
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".removesuffix(".")
 
 
 def _summary(records: list[dict], backend: str) -> str:
@@ -48,13 +51,13 @@ def _summary(records: list[dict], backend: str) -> str:
 def _details(records: list[dict], backend: str) -> str:
     others = ["eager", "compiled", *(["liger"] if any("liger" in r["seconds"] for r in records) else [])]
     timed = [backend, *others, "cross_entropy", "copy"]
-    header = ["op", "shape", "type", *(f"{name} ms" for name in timed), "speed-up", "of copy bandwidth"]
+    header = ["op", "shape", "input", *(f"{name} ms" for name in timed), "speed-up", "of copy bandwidth"]
     rows = [
         [
             f"`{r['op']}`",
             _shape(r),
-            r["dtype"],
-            *(_number(1e3 * r["seconds"][name] if name in r["seconds"] else None) for name in timed),
+            r["variation"] or r["dtype"],
+            *(_milliseconds(r, name) for name in timed),
             f"{speedup(r, backend):.1f}×",
             "" if r["small"] else f"{copy_share(r, backend):.0%}",
             " / ".join(f"{r['peak_bytes'][name] / 1e6:.2f}" for name in (backend, "eager", "compiled")),
@@ -64,25 +67,66 @@ def _details(records: list[dict], backend: str) -> str:
     return table([*header, f"peak MB: {backend} / eager / compiled"], rows)
 
 
+def _machine(records: list[dict]) -> str:
+    def ratio(chosen: list[dict], name: str) -> str:
+        found = [r["seconds"][name] / r["seconds"]["usual"] for r in chosen if name in r["seconds"]]
+        spread = f" ({min(found):.2f} to {max(found):.2f})" if len(found) > 1 else ""
+        return f"{geometric_mean(found):.2f}{spread}" if found else ""
+
+    rows = []
+    for op in dict.fromkeys(r["op"] for r in records):
+        large, wide = ([r for r in records if (r["op"], r["wide"]) == (op, flag)] for flag in (False, True))
+        cells = [ratio(large, name) for name in ("bfloat16", "avx2", "one_thread")]
+        rows.append([f"`{op}`", *cells, ratio(wide, "one_thread")])
+    return table(["op", "bfloat16", "AVX2", "one thread", "one thread, a single row"], rows)
+
+
+def _growth(records: list[dict]) -> str:
+    rows = [[f"`{g['op']}`", _shape(g), f"{g['rows']:.1f}×", f"{g['classes']:.1f}×"] for g in records]
+    return table(["op", "from", "10× the rows", "10× the classes"], rows)
+
+
+def _against(record: dict, baseline: str) -> list[str]:
+    seconds = record["seconds"]
+    times = [_milliseconds(record, name) for name in ("uqkernels", baseline)]
+    return [*times, f"{seconds[baseline] / seconds['uqkernels']:.1f}×"]
+
+
+def _peers(records: list[dict]) -> str:
+    rows = [[r["call"], _shape(r), *_against(r, "peer")] for r in sorted(records, key=lambda r: r["call"])]
+    return table(["call", "shape", "uqkernels ms", "peer ms", "speed-up"], rows)
+
+
+def _steps(records: list[dict]) -> str:
+    rows = [[r["step"], *_against(r, "textbook"), _milliseconds(r, "plain")] for r in records]
+    return table(["step", "uqkernels ms", "textbook ms", "speed-up", "plain ms"], rows)
+
+
 def markdown(results: dict) -> str:
-    records = results["records"]
-    parts = [
-        "Measured on: "
-        + ", ".join(f"{key} {value}" for key, value in results["hardware"].items() if value)
-        + "."
+    hardware = ", ".join(f"{key} {value}" for key, value in results["hardware"].items() if value)
+    records, backends = results["records"], results["backends"]
+    sections = [
+        (f"Speed-up of the `{name}` backend", records, partial(_summary, backend=name)) for name in backends
     ]
-    for backend in results["backends"]:
-        parts += [f"### Speed-up of the `{backend}` backend", _summary(records, backend)]
-        for name, title in (("training", "Forward plus backward"), ("forward", "Forward")):
-            if chosen := [record for record in records if record["pass"] == name]:
-                parts += [f"### {title}, `{backend}`", _details(chosen, backend)]
-    if results["growth"]:
-        rows = [
-            [f"`{g['op']}`", _shape(g), f"{g['rows']:.1f}×", f"{g['classes']:.1f}×"]
-            for g in results["growth"]
+    sections += [
+        ("Whole training steps", results.get("steps"), _steps),
+        ("Against peers", results.get("peers"), _peers),
+        (
+            "Time over that of float32 with the best instruction set and all threads",
+            results.get("machine"),
+            _machine,
+        ),
+    ]
+    for name in backends:
+        details = partial(_details, backend=name)
+        sections += [
+            (f"Forward plus backward, `{name}`", [r for r in records if r["pass"] == "training"], details),
+            (f"Other layouts and types, `{name}`", results.get("variations"), details),
+            (f"Forward, `{name}`", [r for r in records if r["pass"] == "forward"], details),
         ]
-        parts += ["### Growth of the time", table(["op", "from", "10× the rows", "10× the classes"], rows)]
-    return "\n\n".join(parts)
+    sections.append(("Growth of the time", results.get("growth"), _growth))
+    tables = [f"### {title}\n\n{tabulate(chosen)}" for title, chosen, tabulate in sections if chosen]
+    return "\n\n".join([f"Measured on: {hardware}.", *tables])
 
 
 def plot(results: dict, path: Path) -> None:

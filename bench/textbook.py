@@ -21,6 +21,12 @@ def evidential_loss(logits, target, dim=-1):
     return (data + 0.1 / logits.shape[dim] * dirichlet_kl(alpha.scatter(dim, index, 1.0), dim)).mean()
 
 
+def soft_evidential_loss(logits, target):
+    alpha = _concentration(logits)
+    data = alpha.sum(-1).log() - (target * alpha.log()).sum(-1)
+    return (data + 0.1 / logits.shape[-1] * dirichlet_kl(target + (1 - target) * alpha)).mean()
+
+
 def _mixture(logits, weights, gate):
     alpha = _concentration(logits)
     strength = alpha.sum(-1, keepdim=True)
@@ -36,7 +42,7 @@ def mixture_loss(logits, weights, target, gate):
     return (data + 0.1 / logits.shape[-1] * (w * dirichlet_kl(alpha)).sum(1)).mean()
 
 
-def _entropy(p):
+def entropy_of(p):
     return -(p * p.clamp(min=1e-30).log()).sum(-1)
 
 
@@ -48,15 +54,15 @@ def dirichlet_uncertainty(logits):
     alpha = _concentration(logits)
     strength = alpha.sum(-1, keepdim=True)
     p = alpha / strength
-    total, aleatoric = _entropy(p), _expected_entropy(alpha, strength, p)
+    total, aleatoric = entropy_of(p), _expected_entropy(alpha, strength, p)
     return total - aleatoric, total, aleatoric, *p.max(-1), strength, logits.shape[-1] / strength
 
 
 def mixture_uncertainty(logits, weights, gate):
     alpha, strengths, p, w, mean, probs = _mixture(logits, weights, gate)
-    total, aleatoric = _entropy(mean), (w * _expected_entropy(alpha, strengths, p)).sum(1)
+    total, aleatoric = entropy_of(mean), (w * _expected_entropy(alpha, strengths, p)).sum(1)
     strength = (w * strengths.squeeze(-1)).sum(1)
-    return total - aleatoric, total, aleatoric, _entropy(probs), *probs.max(-1), logits.shape[-1] / strength
+    return total - aleatoric, total, aleatoric, entropy_of(probs), *probs.max(-1), logits.shape[-1] / strength
 
 
 def entropy(logits):
@@ -67,7 +73,7 @@ def entropy(logits):
 def uncertainty_decomposition(logits):
     log_p = F.log_softmax(logits, -1, dtype=torch.float32)
     p = log_p.exp()
-    total, aleatoric = _entropy(p.mean(1)), -(p * log_p).sum(-1).mean(1)
+    total, aleatoric = entropy_of(p.mean(1)), -(p * log_p).sum(-1).mean(1)
     return total - aleatoric, total, aleatoric
 
 

@@ -1,7 +1,7 @@
 """What the benchmark runs: for each op, its shapes, its inputs, and the textbook formula beside it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,6 +21,7 @@ class Workload:
     textbook: Callable
     small: Shape
     large: tuple[Shape, ...]
+    variation: str = ""
 
 
 def class_axis(logits: torch.Tensor) -> int:
@@ -126,6 +127,41 @@ WORKLOADS = (
     ),
     Workload("fisher8_loss", _points, uq.fisher8_loss, textbook.fisher8_loss, (32,), ((4_000_000,),)),
     Workload("gaussian_nll", _points, uq.gaussian_nll, textbook.gaussian_nll, (32,), ((4_000_000,),)),
+)
+
+
+def _vary(name: str, variation: str, shape: Shape, **changes: Callable) -> Workload:
+    (usual,) = (workload for workload in WORKLOADS if workload.name == name)
+    return replace(usual, variation=variation, large=(shape,), **changes)
+
+
+def _strided(inputs: Callable, restride: Callable) -> Callable:
+    """The same values, with the first input laid out by `restride`."""
+
+    def strided(shape, normal):
+        first, *rest = inputs(shape, normal)
+        return [restride(first.detach()).requires_grad_(), *rest]
+
+    return strided
+
+
+def _soft(shape, normal):
+    return [*_logits(shape, normal), normal(shape).softmax(-1)]
+
+
+_CHANNELS_LAST = _strided(_classified, lambda z: z.contiguous(memory_format=torch.channels_last))
+_MEMBERS_FIRST = _strided(_logits, lambda z: z.transpose(0, 1).contiguous().transpose(0, 1))
+_SLICED = _strided(_logits, lambda z: torch.cat([z, z[:, :1]], dim=1)[:, :-1])
+
+# Other layouts, widths and labels, on one shape each.
+VARIATIONS = (
+    _vary("evidential_loss", "channels last", (4, 21, 128, 128), inputs=_CHANNELS_LAST),
+    _vary("evidential_loss", "odd width", (32768, 33)),
+    _vary(
+        "evidential_loss", "soft labels", (4096, 100), inputs=_soft, textbook=textbook.soft_evidential_loss
+    ),
+    _vary("uncertainty_decomposition", "members first", (4096, 4, 100), inputs=_MEMBERS_FIRST),
+    _vary("entropy", "`[:, :-1]`", (16, 127, 1000), inputs=_SLICED),
 )
 
 

@@ -1,0 +1,37 @@
+"""Every study of the benchmark runs, and its contenders agree. Nothing here asserts a time."""
+
+import json
+
+import pytest
+import torch
+
+from bench import report, run, stand_ins, steps
+from tests.compat.compare import needs_torch_uncertainty
+
+QUICK = ["--size", "tiny", "--compiler", "eager", "--rounds", "1", "--burst", "0"]
+
+
+@pytest.mark.parametrize(
+    ("study", "ops", "rows"),
+    [
+        ("variations", ["entropy", "evidential_loss", "uncertainty_decomposition"], 8),
+        ("machine", ["entropy"], 2),
+        ("steps", ["entropy"], 8),
+        pytest.param("peers", ["entropy"], 6, marks=needs_torch_uncertainty),
+    ],
+)
+def test_a_study_runs_and_is_reported(study, ops, rows, tmp_path):
+    threads = torch.get_num_threads()
+    run.main([*QUICK, "--studies", study, "--ops", *ops, "--out", str(tmp_path / "results.json")])
+    text = report.markdown(json.loads((tmp_path / "results.json").read_text()))
+    assert text.count("\n| ") - 2 * text.count("### ") == rows
+    assert torch.get_num_threads() == threads
+
+
+def test_the_textbook_steps_launch_no_kernel(monkeypatch):
+    monkeypatch.setattr("uqkernels.ops.dispatch.route_for", None)
+    for _, contenders in steps.workloads(shrink=16):
+        with stand_ins.installed():
+            assert contenders["textbook"][1]().isfinite()
+        with pytest.raises(TypeError, match="not callable"):
+            contenders["uqkernels"][1]()
