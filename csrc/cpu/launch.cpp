@@ -95,7 +95,8 @@ struct Job {
   int64_t units;
   int chunks;
   Vec* mailboxes;  // set if the threads share each row
-  int next_chunk = 0, failures = 0;
+  int failures = 0;
+  int taken[kMostChunks] = {};  // of each thread's own chunks
   double totals[kMostChunks], weights[kMostChunks];
 
   Job(const Call& call, const Entry& op, Direction direction) : call(call), op(op), direction(direction) {}
@@ -111,14 +112,20 @@ struct Job {
 #pragma omp barrier
     }
     if (__atomic_load_n(&failures, __ATOMIC_RELAXED) & int(Status::kOutOfMemory)) return;
-    for (int turn = 0;; ++turn) {
-      const int chunk = mailboxes ? turn : __atomic_fetch_add(&next_chunk, 1, __ATOMIC_RELAXED);
-      if (chunk >= chunks) break;
+    const auto run = [&](int chunk) {
       worker.total = worker.weight = {};
       worker.run(op.passes[call.backward][int(direction)], units * chunk / chunks,
                  units * (chunk + 1) / chunks);
-      if (worker.team.rank == 0)
-        totals[chunk] = sum_lanes(worker.total), weights[chunk] = sum_lanes(worker.weight);
+      if (worker.team.rank > 0) return;
+      totals[chunk] = sum_lanes(worker.total), weights[chunk] = sum_lanes(worker.weight);
+    };
+    for (int chunk = 0; mailboxes && chunk < chunks; ++chunk) run(chunk);
+    // Each thread starts on a stretch of its own, whose pages and cache lines no other thread wants, and
+    // then helps the others.
+    for (int turn = 0; !mailboxes && turn < threads; ++turn) {
+      const int owner = (rank + turn) % threads, first = chunks * owner / threads;
+      const int count = chunks * (owner + 1) / threads - first;
+      for (int i; (i = __atomic_fetch_add(&taken[owner], 1, __ATOMIC_RELAXED)) < count;) run(first + i);
     }
     if (worker.saw_bad_label) fail(Status::kBadLabel);
   }
@@ -140,7 +147,7 @@ Status UQ_LAUNCH(int op, const Call& given, int threads) {
   const int team = int(bounded(call.classes / kElementsPerThread, threads));
   const bool split =
       width == 1 && job.units < 4 * threads && job.units % threads != 0 && team > job.units / 2;
-  threads = split && team > 1 ? team : int(bounded(job.units, threads));
+  threads = split && team > 1 ? team : int(bounded(job.chunks, threads));
   job.mailboxes = nullptr;
 #ifdef _OPENMP
   if (threads > 1) {

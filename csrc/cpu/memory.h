@@ -94,8 +94,37 @@ UQ_FN Vec load_flags(const char* address) {
   return min(Vec(__builtin_convertvector(flags, Floats)), 1.0f);
 }
 
+// Whether this instruction set can move just some lanes of a contiguous type.
+UQ_FN constexpr bool has_masked_moves(Spacing::Mode mode) {
+  return (kLanes >= 8 && mode == Spacing::kFloat32) || (kLanes == 16 && mode == Spacing::kBfloat16);
+}
+
+template <Spacing::Mode kMode>
+UQ_FN Vec load_masked([[maybe_unused]] const char* address, [[maybe_unused]] Mask mask) {
+#if defined(__AVX512F__)
+  if (kMode == Spacing::kFloat32) return _mm512_mask_loadu_ps(Vec(1.0f).v, mask.bits, address);
+  return from_bfloat16(Halves(_mm256_mask_loadu_epi16(_mm256_set1_epi16(0x3f80), mask.bits, address)));
+#elif defined(__AVX2__)
+  return select(mask, _mm256_maskload_ps(reinterpret_cast<const float*>(address), __m256i(mask.bits)), 1.0f);
+#else
+  __builtin_unreachable();
+#endif
+}
+
+template <Spacing::Mode kMode>
+UQ_FN void store_masked([[maybe_unused]] char* address, [[maybe_unused]] Mask mask, [[maybe_unused]] Vec x) {
+#if defined(__AVX512F__)
+  if (kMode == Spacing::kFloat32) return _mm512_mask_storeu_ps(address, mask.bits, x.v);
+  _mm256_mask_storeu_epi16(address, mask.bits, __m256i(to_bfloat16(x)));
+#elif defined(__AVX2__)
+  _mm256_maskstore_ps(reinterpret_cast<float*>(address), __m256i(mask.bits), x.v);
+#endif
+}
+
 // Any type and step, `count` lanes. Not inlined, since the main loops seldom come here.
 __attribute__((noinline)) Vec gather(const char* address, int64_t step, Dtype dtype, int count) {
+  if (kLanes >= 8 && dtype == Dtype::kFloat32 && step == 4)
+    return load_masked<Spacing::kFloat32>(address, first_lanes(count));
   if (size_of(dtype) != 2) {
     Vec values = 1.0f;
     for (int i = 0; i < count; ++i) {
@@ -120,6 +149,7 @@ __attribute__((noinline)) Vec gather(const char* address, int64_t step, Dtype dt
 
 __attribute__((noinline)) void scatter(char* address, int64_t step, Dtype dtype, int count, Vec values) {
   if (dtype == Dtype::kFloat32) {
+    if (kLanes >= 8 && step == 4) return store_masked<Spacing::kFloat32>(address, first_lanes(count), values);
     for (int i = 0; i < count; ++i) write<float>(address + i * step, values.v[i]);
     return;
   }
@@ -133,32 +163,6 @@ __attribute__((noinline)) void scatter(char* address, int64_t step, Dtype dtype,
 
 #define UQ_LIKELY(condition) __builtin_expect(bool(condition), 1)
 #define UQ_USUALLY(condition) __builtin_expect_with_probability(bool(condition), 1, 0.999)
-
-// `mask` has the first `count` lanes.
-UQ_FN Vec load(const char* address, const Spacing& spacing, int count, [[maybe_unused]] Mask mask) {
-  if (UQ_USUALLY(spacing.mode == Spacing::kFloat32)) {
-#if defined(__AVX512F__)
-    return _mm512_mask_loadu_ps(Vec(1.0f).v, mask.bits, address);
-#elif defined(__AVX2__)
-    return select(mask, _mm256_maskload_ps(reinterpret_cast<const float*>(address), __m256i(mask.bits)),
-                  1.0f);
-#else
-    if (count == kLanes) return load_float32(address);
-#endif
-  }
-  return gather(address, spacing.step, spacing.dtype, count);
-}
-
-UQ_FN void store(char* address, const Spacing& spacing, int count, [[maybe_unused]] Mask mask, Vec values) {
-  if (UQ_USUALLY(spacing.mode == Spacing::kFloat32)) {
-#if defined(__AVX512F__)
-    return _mm512_mask_storeu_ps(address, mask.bits, values.v);
-#else
-    if (count == kLanes) return write(address, values);
-#endif
-  }
-  scatter(address, spacing.step, spacing.dtype, count, values);
-}
 
 // One number, in every lane.
 UQ_FN Vec load_one(const char* address, Dtype dtype) {

@@ -76,7 +76,7 @@ class CpuRow {
     } else {
       if (s.spacing.mode == Spacing::kRepeated) return read_unaligned<float>(first);
       if (UQ_USUALLY(s.spacing.mode == Spacing::kFloat32 && !ragged_)) return load_packed(first);
-      return copy_of(load_slowly(first, s.spacing, ragged_));
+      return copy_of(gather_lanes(first, s.spacing.step, s.spacing.dtype, ragged_));
     }
   }
 
@@ -89,9 +89,7 @@ class CpuRow {
     } else if (UQ_USUALLY(s.spacing.mode == Spacing::kFloat32 && !ragged_)) {
       store_packed(first, value);
     } else {
-      Vecs copy;
-      assign(copy, value);
-      store_slowly(first, s.spacing, ragged_, copy);
+      store_slowly(first, s.spacing, ragged_, value);
     }
   }
 

@@ -47,48 +47,6 @@ UQ_FN void store_packed(char* first, Vecs x) {
   x.each([&](int i, Vec lanes) { write(first + i * sizeof(Vec), lanes.v); });
 }
 
-// Any spacing. `ragged` is null if every lane has memory behind it.
-UQ_FN Vecs load_lanes(const char* first, const Spacing& spacing, const Ragged* ragged) {
-  const Spacing::Mode mode = spacing.mode;
-  if (UQ_LIKELY(!ragged)) {
-    if (UQ_LIKELY(mode == Spacing::kFloat32)) return load_packed(first);
-    const auto half = [&](int i) { return read_unaligned<Halves>(first + i * sizeof(Halves)); };
-    if (mode == Spacing::kBfloat16) return Vecs::generate([&](int i) { return from_bfloat16(half(i)); });
-    if (mode == Spacing::kFloat16) return Vecs::generate([&](int i) { return from_float16(half(i)); });
-    if (mode == Spacing::kUint8) return Vecs::generate([&](int i) { return load_flags(first + i * kLanes); });
-  }
-  if (mode == Spacing::kRepeated) return read_unaligned<float>(first);
-  return Vecs::generate([&](int i) {
-    const char* const address = first + i * kLanes * spacing.step;
-    return ragged ? load(address, spacing, ragged->counts[i], ragged->masks[i])
-                  : gather(address, spacing.step, spacing.dtype, kLanes);
-  });
-}
-
-UQ_FN void store_lanes(char* first, const Spacing& spacing, const Ragged* ragged, Vecs x) {
-  const Spacing::Mode mode = spacing.mode;
-  if (UQ_LIKELY(!ragged)) {
-    if (UQ_LIKELY(mode == Spacing::kFloat32)) return store_packed(first, x);
-    const auto half = [&](int i, Halves halves) { write(first + i * sizeof(Halves), halves); };
-    if (mode == Spacing::kBfloat16) return x.each([&](int i, Vec lanes) { half(i, to_bfloat16(lanes)); });
-    if (mode == Spacing::kFloat16) return x.each([&](int i, Vec lanes) { half(i, to_float16(lanes)); });
-  }
-  x.each([&](int i, Vec lanes) {
-    char* const address = first + i * kLanes * spacing.step;
-    ragged ? store(address, spacing, ragged->counts[i], ragged->masks[i], lanes)
-           : scatter(address, spacing.step, spacing.dtype, kLanes, lanes);
-  });
-}
-
-// Out of line, for what is read or written once a row.
-__attribute__((noinline)) Vecs load_slowly(const char* first, const Spacing& spacing, const Ragged* ragged) {
-  return load_lanes(first, spacing, ragged);
-}
-__attribute__((noinline)) void store_slowly(char* first, const Spacing& spacing, const Ragged* ragged,
-                                            const Vecs& x) {
-  store_lanes(first, spacing, ragged, x);
-}
-
 // Register by register: GCC copies a whole pack by way of the stack.
 UQ_FN Vec copy_of(const Vec& x) { return x; }
 UQ_FN Vecs copy_of(const Vecs& x) {
@@ -97,6 +55,65 @@ UQ_FN Vecs copy_of(const Vecs& x) {
 UQ_FN void assign(Vec& to, Vec x) { to = x; }
 UQ_FN void assign(Vecs& to, Vecs x) {
   x.each([&](int i, Vec lanes) { to.v[i] = lanes; });
+}
+
+// Any type and step. `ragged` is null if every lane has memory behind it.
+__attribute__((noinline)) Vecs gather_lanes(const char* first, int64_t step, Dtype dtype,
+                                            const Ragged* ragged) {
+  return Vecs::generate([&](int i) {
+    return gather(first + i * kLanes * step, step, dtype, ragged ? ragged->counts[i] : kLanes);
+  });
+}
+__attribute__((noinline)) void scatter_lanes(char* first, int64_t step, Dtype dtype, const Ragged* ragged,
+                                             const Vecs& x) {
+  x.each([&](int i, Vec lanes) {
+    scatter(first + i * kLanes * step, step, dtype, ragged ? ragged->counts[i] : kLanes, lanes);
+  });
+}
+
+UQ_FN void store_slowly(char* first, const Spacing& spacing, const Ragged* ragged, Vecs x) {
+  Vecs copy;  // taking the address of `x` would put it in memory on every path
+  assign(copy, x);
+  scatter_lanes(first, spacing.step, spacing.dtype, ragged, copy);
+}
+
+UQ_FN Vecs load_lanes(const char* first, const Spacing& spacing, const Ragged* ragged) {
+  constexpr Spacing::Mode kFloat32 = Spacing::kFloat32, kBfloat16 = Spacing::kBfloat16;
+  const Spacing::Mode mode = spacing.mode;
+  if (UQ_LIKELY(!ragged)) {
+    if (UQ_LIKELY(mode == kFloat32)) return load_packed(first);
+    const auto half = [&](int i) { return read_unaligned<Halves>(first + i * sizeof(Halves)); };
+    if (UQ_LIKELY(mode == kBfloat16)) return Vecs::generate([&](int i) { return from_bfloat16(half(i)); });
+    if (mode == Spacing::kFloat16) return Vecs::generate([&](int i) { return from_float16(half(i)); });
+    if (mode == Spacing::kUint8) return Vecs::generate([&](int i) { return load_flags(first + i * kLanes); });
+  } else if (UQ_LIKELY(has_masked_moves(mode))) {
+    const Mask* const masks = ragged->masks;
+    if (mode == kFloat32)
+      return Vecs::generate([&](int i) { return load_masked<kFloat32>(first + i * sizeof(Vec), masks[i]); });
+    return Vecs::generate(
+        [&](int i) { return load_masked<kBfloat16>(first + i * sizeof(Halves), masks[i]); });
+  }
+  if (UQ_LIKELY(mode == Spacing::kRepeated)) return read_unaligned<float>(first);
+  return copy_of(gather_lanes(first, spacing.step, spacing.dtype, ragged));
+}
+
+UQ_FN void store_lanes(char* first, const Spacing& spacing, const Ragged* ragged, Vecs x) {
+  constexpr Spacing::Mode kFloat32 = Spacing::kFloat32, kBfloat16 = Spacing::kBfloat16;
+  const Spacing::Mode mode = spacing.mode;
+  if (UQ_LIKELY(!ragged)) {
+    if (UQ_LIKELY(mode == kFloat32)) return store_packed(first, x);
+    const auto half = [&](int i, Halves halves) { write(first + i * sizeof(Halves), halves); };
+    if (UQ_LIKELY(mode == kBfloat16)) return x.each([&](int i, Vec lanes) { half(i, to_bfloat16(lanes)); });
+    if (mode == Spacing::kFloat16) return x.each([&](int i, Vec lanes) { half(i, to_float16(lanes)); });
+  } else if (UQ_LIKELY(has_masked_moves(mode))) {
+    const Mask* const masks = ragged->masks;
+    if (mode == kFloat32)
+      return x.each(
+          [&](int i, Vec lanes) { store_masked<kFloat32>(first + i * sizeof(Vec), masks[i], lanes); });
+    return x.each(
+        [&](int i, Vec lanes) { store_masked<kBfloat16>(first + i * sizeof(Halves), masks[i], lanes); });
+  }
+  store_slowly(first, spacing, ragged, x);
 }
 
 template <Direction kDirection>

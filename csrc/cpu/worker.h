@@ -114,7 +114,7 @@ class Worker {
 
  private:
   static constexpr int64_t kLongestPrefetchedRow = 8192;
-  static constexpr size_t kKeptBytes = 128 << 10;
+  static constexpr size_t kKeptBytes = 512 << 10;
   int64_t index_[kRowAxes] = {};
   char* spare_slots_;
   Staging staged_[kOperands];
