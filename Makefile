@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES = $(shell find csrc tests/cuda/shim tests/install -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo doctor test test-install lint format bench roofline gpu-check build build-cpu clean
+.PHONY: demo doctor test test-install stress lint format bench roofline gpu-check build build-cpu clean
 
 demo: build-cpu
 	$(BIN)/python -m uqkernels demo
@@ -18,6 +18,12 @@ test: build .venv/has-test
 # Slow: installs the package by every route, in environments of its own.
 test-install: .venv/has-test
 	$(BIN)/python -m pytest -v -rs tests/install $(ARGS)
+
+# Slow: an hour of the property tests, the CPU kernels under sanitizers, and 100,000 steps.
+stress: build .venv/has-test
+	$(BIN)/python -m tools.stress $(ARGS)
+	$(BIN)/python -m tools.stress --sanitize
+	$(BIN)/python -m tools.soak
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -14,7 +14,6 @@ from tools import native_build
 from uqkernels.backends import native, selection
 
 SHIM = Path(__file__).parent / "shim"
-SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
 
 
 @contextmanager

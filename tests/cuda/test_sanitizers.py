@@ -1,6 +1,5 @@
 """The real kernels pass under AddressSanitizer and UBSan, and the same kernels with a planted fault fail."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,6 +7,7 @@ import sys
 import pytest
 
 from tests.cuda import emulator
+from tests.support import sanitizers
 from tools import native_build
 
 # Each is a file, a piece of its source, that piece with a fault that an environment variable switches on,
@@ -59,20 +59,9 @@ FAULTS = {
 
 
 def _exercise(library, *names, **environment):
-    compiler = native_build.find_compiler()
-    runtimes = [
-        subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    environment |= {
-        "UQKERNELS_TEST_EMULATOR": str(library),
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # Python never frees its modules
-    }
+    environment |= sanitizers.environment() | {"UQKERNELS_TEST_EMULATOR": str(library)}
     command = [sys.executable, "-m", "tests.cuda.exercise", "cuda-emulated", *names]
-    return subprocess.run(
-        command, env=os.environ | environment, cwd=native_build.ROOT, capture_output=True, text=True
-    )
+    return subprocess.run(command, env=environment, cwd=native_build.ROOT, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")
@@ -93,11 +82,11 @@ def faulty_library():
             if not path.exists() or path.read_text() != text:
                 path.parent.mkdir(exist_ok=True)
                 path.write_text(text)
-    return emulator.build("faulty", emulator.SANITIZERS, folder)
+    return emulator.build("faulty", sanitizers.FLAGS, folder)
 
 
 def test_the_kernels_are_clean():
-    run = _exercise(emulator.build("sanitized", emulator.SANITIZERS))
+    run = _exercise(emulator.build("sanitized", sanitizers.FLAGS))
     assert run.returncode == 0, run.stderr[-4000:]
     assert "passes agree with the reference" in run.stdout
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,6 +15,12 @@ import uqkernels
 from tests.cuda import emulator
 from uqkernels.backends import selection
 from uqkernels.ops import plans
+
+if _path := os.environ.get("UQKERNELS_TEST_CPU_MODULE"):  # another build, such as one with sanitizers
+    _spec = importlib.util.spec_from_file_location("uqkernels._cpu", _path)
+    sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules[_spec.name])
+    assert selection.load("cpu", torch.device("cpu")).module.__file__ == _path
 
 
 @dataclass(frozen=True)

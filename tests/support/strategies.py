@@ -9,9 +9,23 @@ from tests.support.cases import Case, Input
 
 DTYPES = (torch.float32, torch.float32, torch.float32, torch.bfloat16, torch.float16)
 LAYOUTS = ("contiguous", "contiguous", "contiguous", "permuted", "sliced", "stepped", "offset", "expanded")
-CLASSES = (10, 1, 2, 3, 8, 16, 17, 19, 32, 33, 64, 100, 128, 129, 264, 1000, 4100, 20_000)
+CLASSES = (10, 1, 2, 3, 5, 8, 16, 17, 19, 32, 33, 64, 100, 128, 129, 264, 1000, 4100, 20_000)
 MEMBERS = (3, 1, 2, 4, 5, 17, 50)
-ROWS = ((7,), (), (1,), (2,), (16,), (37,), (300,), (2, 17), (19, 2), (3, 2, 8), (2, 3, 2, 2, 3))
+ROWS = (
+    (7,),
+    (),
+    (1,),
+    (2,),
+    (16,),
+    (37,),
+    (64,),
+    (300,),
+    (2, 17),
+    (3, 70),
+    (19, 2),
+    (3, 2, 8),
+    (2, 3, 2, 2, 3),
+)
 INTEGERS = (torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint32)
 
 
