@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES = $(shell find csrc tests/cuda/shim tests/install -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo doctor test test-install stress lint format bench roofline gpu-check build build-cpu clean
+.PHONY: demo doctor test test-install stress lint format bench accuracy roofline gpu-check build build-cpu clean
 
 demo: build-cpu
 	$(BIN)/python -m uqkernels demo
@@ -29,6 +29,7 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: .venv/has-lint
@@ -38,6 +39,9 @@ format: .venv/has-lint
 bench: build-cpu .venv/has-bench
 	$(BIN)/python -m bench.run --out bench/results/cpu.json
 	$(BIN)/python -m bench.report bench/results/cpu.json --page docs/benchmarks.md
+
+accuracy: build-cpu
+	$(BIN)/python -m bench.accuracy --plot bench/results/accuracy.png --page docs/accuracy.md
 
 roofline: .venv/has-demo
 	$(BIN)/python -m bench.roofline --out bench/results/roofline.json --page docs/gpu.md

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from bench import report, run, stand_ins, steps
+from bench import accuracy, report, run, stand_ins, steps
 from tests.compat.compare import needs_torch_uncertainty
 
 QUICK = ["--size", "tiny", "--compiler", "eager", "--rounds", "1", "--burst", "0"]
@@ -35,3 +35,10 @@ def test_the_textbook_steps_launch_no_kernel(monkeypatch):
             assert contenders["textbook"][1]().isfinite()
         with pytest.raises(TypeError, match="not callable"):
             contenders["uqkernels"][1]()
+
+
+@pytest.mark.parametrize("study", accuracy.STUDIES, ids=lambda study: study.name)
+def test_the_accuracy_map_shows_stock_float32_failing_where_the_kernels_do_not(study):
+    ours, stock = accuracy.errors(study, classes=(10,))
+    assert ours.max() < 0.05
+    assert stock.max() > 1
