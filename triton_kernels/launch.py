@@ -1,18 +1,22 @@
 """From the description of a pass to its kernels, their grids and their arguments."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from ..backends import layout
-from ..backends.kernels import Value
 from . import dirichlet, fisher, jsd, losses, mixture, mixture_uncertainty, schedule, soft_labels
 from .arguments import Call, Inputs, Number, Operand, Outputs, Reduction, hide
+
+if TYPE_CHECKING:
+    from ..backends import layout
+    from ..backends.kernels import Value
 
 _FAMILIES = (dirichlet, fisher, jsd, mixture, mixture_uncertainty, soft_labels)
 _RUNTIME_OPTIONS = ("clip", "concentration", "beta")
@@ -32,7 +36,7 @@ def _kernel_named(name: str) -> Any:
 
 
 def _choose_schedule(call: layout.Call, members: int) -> schedule.Schedule:
-    first = cast(layout.View, call.inputs[0])
+    first = cast("layout.View", call.inputs[0])
     dense_axis = first.rows.index(1) if first.klass != 1 and 1 in first.rows else None
     if call.kernel.pointwise:
         return schedule.for_points(call.rows[-1], call.classes, dense_axis is not None)
@@ -138,7 +142,7 @@ class Pass:
         if "label_smoothing" in call.options:
             smoothing = call.options["label_smoothing"]
             target = dict(zip((x.name for x in call.kernel.inputs), call.inputs, strict=True))["target"]
-            options["soft_target"] = tl.constexpr(cast(layout.View, target).per_class)
+            options["soft_target"] = tl.constexpr(cast("layout.View", target).per_class)
             options.update(label_kept=1.0 - smoothing, label_floor=smoothing / classes)
         return Call(
             middle=hide(middle),

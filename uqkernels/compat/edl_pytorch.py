@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from uqkernels.ops.dirichlet import evidential_loss
+from ..ops.dirichlet import evidential_loss
 
 __all__ = ["evidential_classification"]
 

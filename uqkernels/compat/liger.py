@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels.ops.checks import check_tensor, number
-from uqkernels.ops.jsd import js_divergence
+from ..ops.checks import check_tensor, number
+from ..ops.jsd import js_divergence
 
 __all__ = ["LigerJSD"]
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, distributions, nn
 from torch.distributions import Dirichlet
 
-from uqkernels.ops.checks import check_tensor, number
-from uqkernels.ops.dirichlet import dirichlet_kl
-from uqkernels.ops.fisher import gaussian_nll
+from ..ops.checks import check_tensor, number
+from ..ops.dirichlet import dirichlet_kl
+from ..ops.fisher import gaussian_nll
 
 __all__ = ["GaussianNLLLoss", "gaussian_nll_loss", "register_kl"]
 

@@ -6,11 +6,11 @@ are the library's own, and its training routine, which checks for its `DECLoss`,
 
 from torch import Tensor
 
-from uqkernels._extras import require
-from uqkernels.compat.torch import GaussianNLLLoss
-from uqkernels.ops.checks import check_tensor
-from uqkernels.ops.dirichlet import evidential_loss
-from uqkernels.ops.jsd import uncertainty_decomposition
+from .._extras import require
+from ..ops.checks import check_tensor
+from ..ops.dirichlet import evidential_loss
+from ..ops.jsd import uncertainty_decomposition
+from .torch import GaussianNLLLoss
 
 require("torch_uncertainty", "torch-uncertainty lightning rich torchvision", __name__)
 

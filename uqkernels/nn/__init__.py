@@ -1,8 +1,8 @@
 """The losses as modules, two output layers, and a schedule for the KL's weight."""
 
-from uqkernels.nn.annealing import KLAnnealing
-from uqkernels.nn.heads import EvidentialHead, MixtureHead
-from uqkernels.nn.losses import (
+from .annealing import KLAnnealing
+from .heads import EvidentialHead, MixtureHead
+from .losses import (
     DirichletKL,
     EvidentialLoss,
     Fisher8Loss,

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from uqkernels.nn._checks import integer
-from uqkernels.ops.checks import number
+from ..ops.checks import number
+from ._checks import integer
 
 
 class KLAnnealing(nn.Module):

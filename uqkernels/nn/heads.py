@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqkernels.nn._checks import integer
-from uqkernels.ops.checks import check_axis, check_tensor, number
-from uqkernels.ops.dirichlet import dirichlet_uncertainty, evidential_loss
-from uqkernels.ops.mixture import mixture_loss, mixture_uncertainty
-from uqkernels.ops.results import EvidentialUncertainty
+from ..ops.checks import check_axis, check_tensor, number
+from ..ops.dirichlet import dirichlet_uncertainty, evidential_loss
+from ..ops.mixture import mixture_loss, mixture_uncertainty
+from ..ops.results import EvidentialUncertainty
+from ._checks import integer
 
 
 class _Head(nn.Module):

@@ -6,11 +6,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from uqkernels.nn.annealing import KLAnnealing
-from uqkernels.ops.dirichlet import dirichlet_kl, evidential_loss
-from uqkernels.ops.fisher import fisher8_loss, gaussian_nll
-from uqkernels.ops.jsd import js_divergence
-from uqkernels.ops.mixture import mixture_loss, mixture_target_kl
+from ..ops.dirichlet import dirichlet_kl, evidential_loss
+from ..ops.fisher import fisher8_loss, gaussian_nll
+from ..ops.jsd import js_divergence
+from ..ops.mixture import mixture_loss, mixture_target_kl
+from .annealing import KLAnnealing
 
 
 class _Loss(nn.Module):

@@ -52,9 +52,7 @@ def _unpack(kernel: Kernel, args: tuple) -> tuple[tuple[Value, ...], Options, st
 
 
 def _fused_plan(kernel: Kernel, inputs: tuple[Value, ...], options: Options, backend: str) -> Plan:
-    # The dispatcher has dealt with subclasses by now, so their numbers can be read as they lie.
-    plain = tuple([Tensor._make_subclass(Tensor, x) if _is_subclass(x) else x for x in inputs])
-    route = route_for(kernel, plain, options, backend)
+    route = route_for(kernel, tuple(map(_plain, inputs)), options, backend)
     if route is None or not isinstance(route.passes, Plan):
         raise RuntimeError(
             f"this graph was traced for a fused {kernel.name}, but no backend can serve it here"
@@ -62,8 +60,9 @@ def _fused_plan(kernel: Kernel, inputs: tuple[Value, ...], options: Options, bac
     return route.passes
 
 
-def _is_subclass(x: Value) -> bool:
-    return isinstance(x, Tensor) and type(x) not in PLAIN_TYPES
+def _plain(x: Value) -> Value:
+    """The dispatcher has dealt with subclasses by now, so their numbers can be read as they lie."""
+    return x.as_subclass(Tensor) if isinstance(x, Tensor) and type(x) not in PLAIN_TYPES else x
 
 
 def _forward(kernel: Kernel, *args: Any) -> list[Tensor]:

@@ -4,8 +4,8 @@ Each function takes tensors on any device, arrays or lists. It draws on `ax`, or
 and returns the axes.
 """
 
-from uqkernels.plot.classification import reliability_diagram, risk_coverage, score_histograms
-from uqkernels.plot.images import uncertainty_map
-from uqkernels.plot.regression import regression_bands
+from .classification import reliability_diagram, risk_coverage, score_histograms
+from .images import uncertainty_map
+from .regression import regression_bands
 
 __all__ = ["regression_bands", "reliability_diagram", "risk_coverage", "score_histograms", "uncertainty_map"]

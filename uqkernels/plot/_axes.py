@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from uqkernels._extras import require
-from uqkernels.metrics._inputs import Values, as_array
+from .._extras import require
+from ..metrics._inputs import Values, as_array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from uqkernels import metrics
-from uqkernels.metrics._inputs import Values
-from uqkernels.metrics.classification import _rows_and_labels
-from uqkernels.plot._axes import axes_or_new, finite_array
+from .. import metrics
+from ..metrics._inputs import Values
+from ..metrics.classification import _rows_and_labels
+from ._axes import axes_or_new, finite_array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from uqkernels.metrics._inputs import Values
-from uqkernels.plot._axes import axes_or_new, finite_array
+from ..metrics._inputs import Values
+from ._axes import axes_or_new, finite_array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from uqkernels.metrics._inputs import Values
-from uqkernels.metrics.regression import interval_half_width
-from uqkernels.plot._axes import axes_or_new, finite_array
+from ..metrics._inputs import Values
+from ..metrics.regression import interval_half_width
+from ._axes import axes_or_new, finite_array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
