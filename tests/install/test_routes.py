@@ -26,18 +26,24 @@ def test_from_the_wheel(new_environment, wheel):
     _assert_the_demo_runs_on_the_native_kernels(environment)
 
 
-@pytest.mark.skipif(native_build.find_nvcc() is None, reason="needs nvcc")
-def test_from_the_sdist_with_nvcc(new_environment, sdist):
+def test_from_the_sdist(new_environment, sdist):
     environment = new_environment().with_torch(NEWEST_TORCH)
-    environment.install(f"{sdist}[demo]", TORCH_CUDA_ARCH_LIST="9.0")
-    report = environment.doctor()
-    assert re.search(r"cpu +usable.*\ncuda +(usable|installed) \(CUDA", report)
+    environment.install(f"{sdist}[demo]", UQKERNELS_CUDA=0)
+    assert re.search(r"cpu +usable", environment.doctor())
     _assert_the_demo_runs_on_the_native_kernels(environment)
+
+
+@pytest.mark.skipif(native_build.find_nvcc() is None, reason="needs nvcc")
+def test_with_nvcc(new_environment, sdist):
+    environment = new_environment().with_torch(NEWEST_TORCH)
+    environment.install(sdist, TORCH_CUDA_ARCH_LIST="9.0")
+    assert re.search(r"cpu +usable.*\ncuda +(usable|installed) \(CUDA", environment.doctor())
 
 
 def test_from_a_git_url_on_python_3_12_without_nvcc(new_environment, source):
     environment = new_environment(python=find_python("3.12")).with_torch(NEWEST_TORCH)
-    environment.install(f"uqkernels[demo] @ git+{source.as_uri()}", CUDA_HOME=environment.folder)
+    # Older pips, such as the one that Python 3.12.1 brings, refuse a URL with no host here.
+    environment.install(f"uqkernels[demo] @ git+file://localhost{source}", CUDA_HOME=environment.folder)
     report = environment.doctor()
     assert "Python 3.12." in report
     assert re.search(r"cpu +usable.*\ncuda +not installed: .* found no nvcc", report)
