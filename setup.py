@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
-from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
@@ -43,23 +42,18 @@ class NinjaBuild(build_ext):
             raise CompileError(f"{extension.name} did not build: {error}\n{WAYS_OUT[name]}") from error
 
 
-class FreshWheel(bdist_wheel):
-    """setuptools would also pack what earlier builds left in build/lib*, such as an outdated _cuda."""
-
-    def run(self) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            self.reinitialize_command("build").build_base = folder
-            super().run()
-
-
 names = [] if COMPILER is None else ["cpu", "cuda"] if NVCC else ["cpu"]
 # Another project owns the top-level name triton_kernels.
 TRITON = "uqkernels.triton_kernels"
+# A wheel would otherwise also get what earlier builds left in build/lib*, such as an outdated _cuda.
+staging = tempfile.TemporaryDirectory()
 setup(
     packages=[*find_packages(include=["uqkernels*"], exclude=[TRITON]), TRITON],
     package_dir={"uqkernels": "uqkernels", TRITON: "triton_kernels"},
     package_data={"uqkernels": ["py.typed"]},
     include_package_data=False,
     ext_modules=[Extension(f"uqkernels._{name}", sources=[]) for name in names],
-    cmdclass={"build_ext": NinjaBuild, "bdist_wheel": FreshWheel},
+    cmdclass={"build_ext": NinjaBuild},
+    options={"build": {"build_base": staging.name}} if "bdist_wheel" in sys.argv else {},
 )
+staging.cleanup()
