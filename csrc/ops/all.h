@@ -1,21 +1,18 @@
-// The list of ops. Adding one here gives it every CPU and CUDA schedule.
+// The families of ops, and what a schedule needs to know about an op.
 #pragma once
 
 #include "ops/dirichlet.h"
 #include "ops/fisher.h"
 #include "ops/jsd.h"
 #include "ops/mixture.h"
-#include "ops/mixture_uncertainty.h"
 #include "ops/soft_labels.h"
 
 namespace uq {
 
-template <class... Ops>
-struct OpList {};
+template <class... First, class... Second>
+OpList<First..., Second...> operator+(OpList<First...>, OpList<Second...>);
 
-using AllOps = OpList<DirichletKl, DirichletPairKl, EvidentialLoss, MixtureLoss, MixtureTargetKl,
-                      MixtureUncertainty, FisherProxy, FisherPrecondition, Fisher8Loss, GaussianNll, Entropy,
-                      UncertaintyDecomposition, JsDivergence, SoftEvidentialLoss, SoftMixtureLoss>;
+using AllOps = decltype(DirichletOps() + MixtureOps() + FisherOps() + JsdOps() + SoftLabelOps());
 
 // What a schedule must reserve for an op.
 struct OpInfo {

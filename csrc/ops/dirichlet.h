@@ -159,4 +159,6 @@ struct EvidentialLoss : EvidenceOp {
   }
 };
 
+using DirichletOps = OpList<DirichletKl, DirichletPairKl, EvidentialLoss>;
+
 }  // namespace uq

@@ -210,4 +210,6 @@ struct GaussianNll : GaussianOp {
   }
 };
 
+using FisherOps = OpList<FisherPrecondition, Fisher8Loss, GaussianNll>;
+
 }  // namespace uq

@@ -248,4 +248,6 @@ struct JsDivergence : SoftmaxOp {
   }
 };
 
+using JsdOps = OpList<Entropy, UncertaintyDecomposition, JsDivergence>;
+
 }  // namespace uq

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/kl.h"
+#include "ops/mixture_uncertainty.h"
 #include "ops/softmax.h"
 
 namespace uq {
@@ -176,5 +177,7 @@ struct FisherProxy : Op {
     for (int k = 0; k < row.call.members; ++k) row.put(kProxy, row.get(kProxy, 0, k) + fault, k);
   }
 };
+
+using MixtureOps = OpList<MixtureLoss, MixtureTargetKl, MixtureUncertainty, FisherProxy>;
 
 }  // namespace uq

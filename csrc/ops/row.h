@@ -32,6 +32,10 @@ struct Op {
   static constexpr bool kDifferentiable = true;
 };
 
+// Each family's header ends with a list of its ops, which gives them every CPU and CUDA schedule.
+template <class... Ops>
+struct OpList {};
+
 // A sum over a row's classes. The schedule calls fold() every few steps, so plain additions stay few.
 template <class Row>
 struct Sum {

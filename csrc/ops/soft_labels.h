@@ -391,4 +391,6 @@ struct SoftMixtureLoss : EvidenceOp {
   }
 };
 
+using SoftLabelOps = OpList<SoftEvidentialLoss, SoftMixtureLoss>;
+
 }  // namespace uq

@@ -8,7 +8,8 @@ import pytest
 from bench import roofline, sass
 from bench.workloads import WORKLOADS
 from tools import native_build
-from uqkernels.backends.kernels import KERNELS, Kind
+from uqkernels.backends.kernels import Kind
+from uqkernels.ops.library import KERNELS
 
 NVCC = native_build.find_nvcc()
 pytestmark = pytest.mark.skipif(NVCC is None, reason="needs nvcc")

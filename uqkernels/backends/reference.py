@@ -6,7 +6,6 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from .. import reference
 from .geometry import Geometry, returned_outputs
 from .kernels import Axes, Kernel, Kind, Operand, Options, Value
 from .labels import check_labels
@@ -58,7 +57,7 @@ def evaluate(kernel: Kernel, inputs: tuple[Value, ...], options: Options) -> lis
     home = cast(Tensor, inputs[0]).device
     device = torch.device("cpu") if home.type == "mps" else home  # which has no float64
     geometry, named = Geometry.of(kernel, inputs, options), kernel.named_options(options)
-    results = getattr(reference, kernel.name)(
+    results = kernel.reference(
         *[_to_reference(kernel, geometry, o, v, device) for o, v in zip(kernel.inputs, inputs, strict=True)],
         **{name: value for name, value in named.items() if name not in _HANDLED_HERE},
     )

@@ -1,7 +1,7 @@
 """The interface that every method shares, and the small tools for implementing it."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from ..ops.checks import check_choice
 from . import ranks
 
 # Batches of (x, target, ...), each passed to a method as `model(*batch)`.
@@ -171,11 +172,6 @@ def labelled_rows(target: Tensor, rows: int, num_classes: int) -> Tensor:
     if (labelled & ((target < 0) | (target >= num_classes))).any():
         raise ValueError(f"target must hold classes in [0, {num_classes}), or {IGNORE_INDEX}")
     return labelled
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
 def check_positive_int(**values: object) -> None:

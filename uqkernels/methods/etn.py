@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.checks import check_choice
 from ..ops.mixture import mixture_loss, mixture_target_kl, mixture_uncertainty
 from ..ops.results import EvidentialUncertainty
 from . import ranks
@@ -17,7 +18,6 @@ from .base import (
     Method,
     MethodOutput,
     Recipe,
-    check_choice,
     check_positive_int,
     check_range,
     check_target_shape,

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..metrics.regression import interval_half_width
+from ..ops.checks import check_choice
 from ..ops.fisher import fisher8_loss, gaussian_nll
 from . import ranks
 from .base import (
@@ -16,7 +17,6 @@ from .base import (
     Method,
     MethodOutput,
     Recipe,
-    check_choice,
     check_positive_int,
     checked_features,
     evaluating,

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.checks import check_choice
 from ..ops.dirichlet import evidential_loss
 from ..ops.mixture import fisher_proxy, mixture_loss, mixture_uncertainty
 from ..ops.results import EvidentialUncertainty
@@ -18,7 +19,6 @@ from .base import (
     Method,
     MethodOutput,
     Recipe,
-    check_choice,
     check_positive_int,
     check_target_shape,
     checked_features,

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .base import check_choice, check_positive_int, check_range
+from ..ops.checks import check_choice
+from .base import check_positive_int, check_range
 from .gem_density import Covariance
 
 

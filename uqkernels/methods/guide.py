@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from ..metrics._inputs import Integers, as_labels, as_prior
+from ..ops.checks import check_choice
 from ..ops.jsd import uncertainty_decomposition
 from ..ops.results import Decomposition
 from . import ranks
@@ -18,7 +19,6 @@ from .base import (
     Method,
     MethodOutput,
     Recipe,
-    check_choice,
     check_positive_int,
     check_range,
     check_target_shape,

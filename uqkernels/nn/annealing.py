@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops.checks import number
-from ._checks import integer
+from ..ops.checks import integer, number
 
 
 class KLAnnealing(nn.Module):

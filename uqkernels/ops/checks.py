@@ -1,7 +1,8 @@
 """Argument checks. The kernels trust their operands, so nothing may get past these."""
 
 import math
-from numbers import Real
+from collections.abc import Collection
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 
 from ..backends.geometry import Geometry
 from ..backends.kernels import Axes, Kernel, Kind, Operand, Options, Value
+from .signatures import CHOICES, OPTION_TYPES
 
 MAX_CLASSES = 2**24  # the kernels compare class indices as float32
 MAX_MEMBERS = 1024  # the GPU keeps a sum for each member in shared memory
@@ -18,18 +20,24 @@ MAX_POINTS = 4_000_000_000  # and counts the points of a Gaussian op in 32 bits
 MAX_CLIP = 60.0  # MAX_CLASSES concentrations of exp(60) still sum to a float32
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_CHOICES = {
-    "activation": ("exp", "softplus", "relu", "identity"),
-    "data_term": ("log", "brier", "mse", "digamma"),
-    "normalize": ("batch", "point", "none"),
-    "reduction": ("mean", "sum", "none"),
-}
-_FLAGS = ("kl_mask_target", "reverse", "return_probs", "from_logits", "full")
 
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def integer(name: str, value: int, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
 
 
 def number(name: str, value: Any, *, above: float = -math.inf, least: float = -math.inf) -> float:
@@ -53,6 +61,15 @@ def scalar(name: str, value: Any, *, above: float = -math.inf, least: float = -m
     if type(value) is float and above < value < math.inf and value >= least:
         return value
     return number(name, value, above=above, least=least)
+
+
+def checked_kl_weight(kl_weight: Tensor | float | None, logits: Tensor, dim: int) -> Tensor | float:
+    """The default shrinks with the number of classes, because the KL grows with it."""
+    if kl_weight is not None:
+        return scalar("kl_weight", kl_weight, least=0)
+    check_tensor("logits", logits)
+    check_axis("dim", dim, "logits", logits)
+    return 0.1 / max(logits.shape[dim], 1)
 
 
 def soft_label_options(target: Tensor, label_smoothing: float) -> Options:
@@ -87,9 +104,9 @@ def check_axis(name: str, axis: object, tensor_name: str, tensor: Tensor) -> Non
 
 def _check_options(named: dict[str, Any]) -> None:
     for name, value in named.items():
-        if name in _CHOICES and value not in _CHOICES[name]:
-            raise ValueError(f"{name} must be one of {', '.join(map(repr, _CHOICES[name]))}, got {value!r}")
-        if name in _FLAGS and not isinstance(value, bool):
+        if name in CHOICES:
+            check_choice(name, value, CHOICES[name])
+        if OPTION_TYPES[name] == "bool" and not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, got {value!r}")
     if "clip" in named and number("clip", named["clip"], above=0) > MAX_CLIP:
         raise ValueError(f"clip must be at most {MAX_CLIP}, got {named['clip']}")

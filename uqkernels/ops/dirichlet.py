@@ -2,19 +2,28 @@
 
 from torch import Tensor
 
-from ..backends import kernels
-from .checks import check_axis, check_tensor, scalar, soft_label_options
+from ..backends.kernels import Axes, Kind, Operand
+from ..reference import dirichlet as reference
+from ..reference.soft_labels import soft_evidential_loss
+from .checks import checked_kl_weight, scalar, soft_label_options
 from .dispatch import run
+from .library import define
+from .mixture import MIXTURE_UNCERTAINTY
 from .results import EvidentialUncertainty
+from .signatures import EVIDENCE, GATE, KL_WEIGHT, TARGET, per_row, with_soft_target
 
+_ALPHA = Operand("alpha", Axes.ALL)
 
-def checked_kl_weight(kl_weight: Tensor | float | None, logits: Tensor, dim: int) -> Tensor | float:
-    """The default shrinks with the number of classes, because the KL grows with it."""
-    if kl_weight is not None:
-        return scalar("kl_weight", kl_weight, least=0)
-    check_tensor("logits", logits)
-    check_axis("dim", dim, "logits", logits)
-    return 0.1 / max(logits.shape[dim], 1)
+DIRICHLET_KL = define(
+    reference.dirichlet_kl, inputs=(_ALPHA,), outputs=per_row("kl"), options=("dim",), row_slots=1
+)
+DIRICHLET_PAIR_KL = define(
+    reference.dirichlet_pair_kl,
+    inputs=(_ALPHA, Operand("other", Axes.ALL, shared_axes=Axes.CLASS)),
+    outputs=per_row("kl"),
+    options=("dim",),
+    row_slots=9,
+)
 
 
 def dirichlet_kl(alpha: Tensor, other: Tensor | None = None, *, dim: int = -1) -> Tensor:
@@ -26,8 +35,30 @@ def dirichlet_kl(alpha: Tensor, other: Tensor | None = None, *, dim: int = -1) -
         dim: the class axis.
     """
     if other is None:
-        return run(kernels.DIRICHLET_KL, (alpha,), (dim,))[0]
-    return run(kernels.DIRICHLET_PAIR_KL, (alpha, other), (dim,))[0]
+        return run(DIRICHLET_KL, (alpha,), (dim,))[0]
+    return run(DIRICHLET_PAIR_KL, (alpha, other), (dim,))[0]
+
+
+EVIDENTIAL_LOSS = define(
+    reference.evidential_loss,
+    inputs=(
+        *EVIDENCE,
+        GATE,
+        TARGET,
+        KL_WEIGHT,
+        Operand("class_weight", Axes.CLASS, Kind.CONSTANT, optional=True),
+    ),
+    outputs=per_row("loss"),
+    options=("dim", "activation", "clip", "data_term", "kl_mask_target", "ignore_index", "reduction"),
+    row_slots=5,
+)
+SOFT_EVIDENTIAL_LOSS = define(
+    soft_evidential_loss,
+    inputs=with_soft_target(EVIDENTIAL_LOSS),
+    outputs=per_row("loss"),
+    options=(*EVIDENTIAL_LOSS.options, "label_smoothing"),
+    row_slots=10,
+)
 
 
 def evidential_loss(
@@ -74,7 +105,7 @@ def evidential_loss(
     kl_weight = checked_kl_weight(kl_weight, logits, dim)
     soft = soft_label_options(target, label_smoothing)
     return run(
-        kernels.SOFT_EVIDENTIAL_LOSS if soft else kernels.EVIDENTIAL_LOSS,
+        SOFT_EVIDENTIAL_LOSS if soft else EVIDENTIAL_LOSS,
         (logits, scale, scalar("prior", prior, least=0), gate, target, kl_weight, class_weight),
         (dim, activation, clip, data_term, kl_mask_target, ignore_index, reduction, *soft),
     )[0]
@@ -96,7 +127,7 @@ def dirichlet_uncertainty(
     The arguments mean what they do in `evidential_loss`; pass the ones that the head was trained with.
     """
     outputs = run(
-        kernels.MIXTURE_UNCERTAINTY,
+        MIXTURE_UNCERTAINTY,
         (logits, scale, scalar("prior", prior, least=0), None, None, gate),
         (dim, None, activation, clip, return_probs),
     )

@@ -14,7 +14,6 @@ from torch.autograd import forward_ad
 from ..backends import reference
 from ..backends.kernels import Kernel, Options, Value
 from ..backends.selection import pick, resolve
-from . import library  # noqa: F401  (registers the ops)
 from .checks import check_call
 from .plans import route_for
 
@@ -32,7 +31,10 @@ def run(kernel: Kernel, inputs: tuple[Value, ...], options: Options) -> Sequence
     ):
         return reference.evaluate(kernel, inputs, options)
     # A product keeps a float symbolic under torch.compile, where torch.tensor would bake it in.
-    tensors = [x if x is None or isinstance(x, Tensor) else torch.ones((), device="cpu") * x for x in inputs]
+    tensors = [
+        x if x is None or isinstance(x, Tensor) else torch.ones((), dtype=torch.float32, device="cpu") * x
+        for x in inputs
+    ]
     return getattr(torch.ops.uqkernels, kernel.name)(*tensors, *options, pick.name)[1:]
 
 

@@ -4,10 +4,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backends import kernels
+from ..backends.kernels import Axes, Kind, Operand
+from ..reference import fisher as reference
 from .checks import number
 from .dispatch import run
-from .fisher_ranks import HandOn, pooled_signals
+from .fisher_ranks import HandOn, pool_signals_
+from .library import define
+
+_MASK = Operand("mask", Axes.ALL, Kind.MASK, optional=True)
+
+
+def _constants(*names: str) -> tuple[Operand, ...]:
+    return tuple(Operand(name, Axes.ALL, Kind.CONSTANT) for name in names)
+
+
+FISHER_PRECONDITION = define(
+    reference.fisher_precondition,
+    inputs=(*_constants("mean", "log_var", "target"), _MASK),
+    outputs=_constants("mean_signal", "log_var_signal"),
+    options=("output_dim", "normalize"),
+)
 
 
 def fisher_precondition(
@@ -30,8 +46,17 @@ def fisher_precondition(
         output_dim: with "batch", one norm for each index of this axis.
         mask: true where a point counts.
     """
-    signals = run(kernels.FISHER_PRECONDITION, (mean, log_var, target, mask), (output_dim, normalize))
+    signals = run(FISHER_PRECONDITION, (mean, log_var, target, mask), (output_dim, normalize))
     return signals[0], signals[1]
+
+
+FISHER8_LOSS = define(
+    reference.fisher8_loss,
+    inputs=(Operand("mean", Axes.ALL), Operand("log_var", Axes.ALL), *_constants("target"), _MASK),
+    outputs=(Operand("loss", Axes.ALL),),
+    options=("output_dim", "normalize", "full", "reduction"),
+    row_slots=4,
+)
 
 
 def fisher8_loss(
@@ -58,11 +83,20 @@ def fisher8_loss(
     if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
         raise TypeError(f"process_group must be a ProcessGroup that holds this rank, got {process_group!r}")
     if process_group is None or not torch.is_grad_enabled():
-        return run(kernels.FISHER8_LOSS, inputs, options)[0]
+        return run(FISHER8_LOSS, inputs, options)[0]
     with torch.no_grad():
-        loss = run(kernels.FISHER8_LOSS, inputs, options)[0]
-        signals = pooled_signals(mean, log_var, target, mask, output_dim, normalize, process_group)
+        loss = run(FISHER8_LOSS, inputs, options)[0]
+        signals = run(FISHER_PRECONDITION, inputs, (output_dim, normalize))
+        pool_signals_(signals, (mean, log_var, target), mask, output_dim, normalize, process_group)
     return HandOn.apply(loss, mean, log_var, *signals)
+
+
+GAUSSIAN_NLL = define(
+    reference.gaussian_nll,
+    inputs=FISHER8_LOSS.inputs,
+    outputs=FISHER8_LOSS.outputs,
+    options=("output_dim", "beta", "full", "reduction"),
+)
 
 
 def gaussian_nll(
@@ -80,4 +114,4 @@ def gaussian_nll(
     `mask` is true where a point counts, and `full` adds the constant ln(2π) / 2.
     """
     options = (None, number("beta", beta), full, reduction)
-    return run(kernels.GAUSSIAN_NLL, (mean, log_var, target, mask), options)[0]
+    return run(GAUSSIAN_NLL, (mean, log_var, target, mask), options)[0]

@@ -4,15 +4,14 @@ Each rank's kernel scales its own points to unit norm, however large they are. W
 each norm, this rank's norm over that of all ranks, so only the norms travel.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import reference
-from ..backends import kernels
-from .dispatch import run
+from ..reference.fisher import fisher_precondition
 
 
 class HandOn(torch.autograd.Function):
@@ -29,25 +28,25 @@ class HandOn(torch.autograd.Function):
         return None, for_mean * upstream, for_log_var * upstream, None, None
 
 
-def pooled_signals(
-    mean: Tensor,
-    log_var: Tensor,
-    target: Tensor,
+def pool_signals_(
+    signals: Sequence[Tensor],
+    inputs: Sequence[Tensor],
     mask: Tensor | None,
     output_dim: int | None,
     normalize: str,
     group: "dist.ProcessGroup",
-) -> list[Tensor]:
-    """This rank's part of the whole batch's signals, times the number of ranks."""
-    signals = run(kernels.FISHER_PRECONDITION, (mean, log_var, target, mask), (output_dim, normalize))
+) -> None:
+    """Makes this rank's `signals` its part of the whole batch's, times the number of ranks."""
     ranks = dist.get_world_size(group)
     if normalize != "batch":
-        return [signal.mul_(ranks) for signal in signals]
+        for signal in signals:
+            signal.mul_(ranks)
+        return
 
     def by_norm(x: Tensor) -> Tensor:
         return x.unsqueeze(0) if output_dim is None else x.movedim(output_dim, 0)
 
-    inputs = [by_norm(x) for x in (mean, log_var, target)]
+    inputs = [by_norm(x) for x in inputs]
     own = torch.stack([_log_norms(by_norm(signal), which, inputs) for which, signal in enumerate(signals)])
     log_norms = [torch.empty_like(own) for _ in range(ranks)]
     dist.all_gather(log_norms, own, group)
@@ -56,10 +55,9 @@ def pooled_signals(
         by_norm(signal).mul_(share.to(signal.dtype).reshape([-1] + [1] * (inputs[0].dim() - 1)))
         if mask is not None:
             signal.masked_fill_(~mask, 0)  # a NaN on another rank spoils only the points that count
-    return list(signals)
 
 
-def _log_norms(unit: Tensor, which: int, inputs: list[Tensor]) -> Tensor:
+def _log_norms(unit: Tensor, which: int, inputs: Sequence[Tensor]) -> Tensor:
     """ln of the norms by which the kernel divided signal `which` to get `unit`; the first axis lists them.
 
     Any point's raw signal over its normalised one is that norm. The largest point gives it best, and float64
@@ -75,5 +73,5 @@ def _log_norms(unit: Tensor, which: int, inputs: list[Tensor]) -> Tensor:
         position = position // size
     point = (torch.arange(len(unit), device=unit.device), *reversed(index))
     mean, log_var, target = (x[point].double() for x in inputs)
-    raw = reference.fisher_precondition(mean, log_var, target, None, normalize="none")[which]
+    raw = fisher_precondition(mean, log_var, target, None, normalize="none")[which]
     return torch.where(largest == 0, nothing, (raw.abs().log() - largest.double().log()).maximum(nothing))

@@ -3,15 +3,41 @@
 import torch
 from torch import Tensor
 
-from ..backends import kernels
+from ..backends.kernels import Axes, Kind, Operand
+from ..reference import jsd as reference
 from .checks import member_axis, number, scalar
 from .dispatch import run
+from .library import define
 from .results import Decomposition
+from .signatures import LOGITS, PROBS, per_row
+
+_TEMPERATURE = Operand("temperature", Axes.SCALAR, Kind.CONSTANT)
+
+ENTROPY = define(
+    reference.entropy,
+    inputs=(LOGITS, _TEMPERATURE),
+    outputs=per_row("entropy"),
+    options=("dim",),
+    row_slots=3,
+)
 
 
 def entropy(logits: Tensor, *, temperature: Tensor | float = 1.0, dim: int = -1) -> Tensor:
     """The entropy of softmax(logits / temperature) for each row, in nats."""
-    return run(kernels.ENTROPY, (logits, scalar("temperature", temperature, above=0)), (dim,))[0]
+    return run(ENTROPY, (logits, scalar("temperature", temperature, above=0)), (dim,))[0]
+
+
+UNCERTAINTY_DECOMPOSITION = define(
+    reference.uncertainty_decomposition,
+    inputs=(
+        LOGITS,
+        _TEMPERATURE,
+        Operand("weights", Axes.ROW_MEMBER, Kind.CONSTANT, optional=True, shared_axes=Axes.MEMBER),
+    ),
+    outputs=(*per_row("total", "aleatoric", "epistemic"), PROBS),
+    options=("dim", "member_dim", "from_logits", "return_probs"),
+    member_slots=5,
+)
 
 
 def uncertainty_decomposition(
@@ -40,7 +66,21 @@ def uncertainty_decomposition(
     if isinstance(weights, Tensor) and weights.requires_grad and torch.is_grad_enabled():
         raise ValueError("weights get no gradient from uncertainty_decomposition; pass weights.detach()")
     options = (dim, member_axis(member_dim), from_logits, return_probs)
-    return Decomposition(*run(kernels.UNCERTAINTY_DECOMPOSITION, (logits, temperature, weights), options))
+    return Decomposition(*run(UNCERTAINTY_DECOMPOSITION, (logits, temperature, weights), options))
+
+
+JS_DIVERGENCE = define(
+    reference.js_divergence,
+    inputs=(
+        Operand("p_logits", Axes.ALL),
+        _TEMPERATURE,
+        Operand("q_logits", Axes.ALL),
+        Operand("mask", Axes.ROW, Kind.MASK, optional=True),
+    ),
+    outputs=per_row("loss"),
+    options=("dim", "beta", "reduction"),
+    row_slots=10,
+)
 
 
 def js_divergence(
@@ -61,4 +101,4 @@ def js_divergence(
     if beta >= 1:
         raise ValueError(f"beta must lie strictly between 0 and 1, got {beta}")
     inputs = (p_logits, scalar("temperature", temperature, above=0), q_logits, mask)
-    return run(kernels.JS_DIVERGENCE, inputs, (dim, beta, reduction))[0]
+    return run(JS_DIVERGENCE, inputs, (dim, beta, reduction))[0]

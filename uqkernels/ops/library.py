@@ -1,6 +1,6 @@
 """Registers each kernel as `torch.ops.uqkernels.<name>` and `<name>_backward`, for compile and export."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -8,18 +8,13 @@ import torch
 from torch import Tensor
 
 from ..backends.geometry import Geometry, empty_outputs
-from ..backends.kernels import KERNELS, Kernel, Kind, Options, Value
+from ..backends.kernels import Kernel, Kind, Operand, Options, Value
 from ..backends.plan import PLAIN_TYPES, Plan
 from .autograd import Route, first_order_only
 from .plans import route_for
+from .signatures import OPTION_TYPES
 
-_OPTION_TYPES = {
-    "int": ("dim", "ignore_index"),
-    "int?": ("member_dim", "output_dim"),
-    "float": ("clip", "beta", "concentration", "label_smoothing"),
-    "str": ("activation", "data_term", "normalize", "reduction"),
-    "bool": ("kl_mask_target", "reverse", "return_probs", "from_logits", "full"),
-}
+KERNELS: list[Kernel] = []
 _library = torch.library.Library("uqkernels", "DEF")
 
 
@@ -101,23 +96,32 @@ def _differentiable_backward(kernel: Kernel, *args: Any) -> list[Tensor]:
     return first_order_only(kernel, gradients, [*args[: len(kernel.inputs)], *args[-2]])
 
 
-def _register(kernel: Kernel) -> None:
-    types = {name: kind for kind, names in _OPTION_TYPES.items() for name in names}
-    tensors = [f"Tensor{'?' if operand.optional else ''} {operand.name}" for operand in kernel.inputs]
-    arguments = ", ".join([*tensors, *(f"{types[name]} {name}" for name in kernel.options), "str backend"])
-    name = kernel.name
+def _register(
+    name: str, arguments: str, kernel: Kernel, real: Callable, autograd: Callable, fake: Callable
+) -> None:
     _library.define(f"{name}({arguments}) -> Tensor[]")
-    _library.impl(name, partial(_forward, kernel), "CompositeExplicitAutograd")
-    _library.impl(name, partial(_differentiable_forward, kernel), "Autograd")
-    torch.library.register_fake(f"uqkernels::{name}", partial(_fake_forward, kernel), lib=_library)
-    if kernel.inputs[0].kind is not Kind.DIFFERENTIABLE:
-        return
-    name += "_backward"
-    _library.define(f"{name}({arguments}, Tensor saved, Tensor?[] upstream, bool[] needed) -> Tensor[]")
-    _library.impl(name, partial(_backward, kernel), "CompositeExplicitAutograd")
-    _library.impl(name, partial(_differentiable_backward, kernel), "Autograd")
-    torch.library.register_fake(f"uqkernels::{name}", partial(_fake_backward, kernel), lib=_library)
+    _library.impl(name, partial(real, kernel), "CompositeExplicitAutograd")
+    _library.impl(name, partial(autograd, kernel), "Autograd")
+    torch.library.register_fake(f"uqkernels::{name}", partial(fake, kernel), lib=_library)
 
 
-for _kernel in KERNELS:
-    _register(_kernel)
+def define(
+    reference: Callable[..., tuple[Tensor, ...]],
+    *,
+    inputs: tuple[Operand, ...],
+    outputs: tuple[Operand, ...],
+    options: tuple[str, ...],
+    row_slots: int = 0,
+    member_slots: int = 0,
+) -> Kernel:
+    """A new kernel. It has the name of its `reference`, under which every backend looks for it."""
+    name = reference.__name__
+    kernel = Kernel(name, reference, inputs, outputs, options, row_slots, member_slots)
+    tensors = [f"Tensor{'?' if operand.optional else ''} {operand.name}" for operand in inputs]
+    arguments = ", ".join([*tensors, *(f"{OPTION_TYPES[key]} {key}" for key in options), "str backend"])
+    _register(name, arguments, kernel, _forward, _differentiable_forward, _fake_forward)
+    if inputs[0].kind is Kind.DIFFERENTIABLE:
+        arguments += ", Tensor saved, Tensor?[] upstream, bool[] needed"
+        _register(f"{name}_backward", arguments, kernel, _backward, _differentiable_backward, _fake_backward)
+    KERNELS.append(kernel)
+    return kernel

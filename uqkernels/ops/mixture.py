@@ -2,11 +2,34 @@
 
 from torch import Tensor
 
-from ..backends import kernels
-from .checks import member_axis, number, scalar, soft_label_options
-from .dirichlet import checked_kl_weight
+from ..backends.kernels import Axes, Kind, Operand
+from ..reference import mixture as reference
+from ..reference.soft_labels import soft_mixture_loss
+from .checks import checked_kl_weight, member_axis, number, scalar, soft_label_options
 from .dispatch import run
+from .library import define
 from .results import EvidentialUncertainty
+from .signatures import EVIDENCE, GATE, KL_WEIGHT, PROBS, TARGET, per_row, with_soft_target
+
+_HEADS = (*EVIDENCE, Operand("member_scale", Axes.ROW_MEMBER, optional=True))
+_WEIGHTS = Operand("weights", Axes.ROW_MEMBER, optional=True, shared_axes=Axes.MEMBER)
+
+MIXTURE_LOSS = define(
+    reference.mixture_loss,
+    inputs=(*_HEADS, _WEIGHTS, GATE, TARGET, KL_WEIGHT),
+    outputs=per_row("loss"),
+    options=("dim", "member_dim", "activation", "clip", "kl_mask_target", "ignore_index", "reduction"),
+    row_slots=3,
+    member_slots=6,
+)
+SOFT_MIXTURE_LOSS = define(
+    soft_mixture_loss,
+    inputs=with_soft_target(MIXTURE_LOSS),
+    outputs=per_row("loss"),
+    options=(*MIXTURE_LOSS.options, "label_smoothing"),
+    row_slots=6,
+    member_slots=5,
+)
 
 
 def mixture_loss(
@@ -44,10 +67,28 @@ def mixture_loss(
     kl_weight = checked_kl_weight(kl_weight, logits, dim)
     soft = soft_label_options(target, label_smoothing)
     return run(
-        kernels.SOFT_MIXTURE_LOSS if soft else kernels.MIXTURE_LOSS,
+        SOFT_MIXTURE_LOSS if soft else MIXTURE_LOSS,
         (logits, scale, scalar("prior", prior, least=0), member_scale, weights, gate, target, kl_weight),
         (dim, member_axis(member_dim), activation, clip, kl_mask_target, ignore_index, reduction, *soft),
     )[0]
+
+
+MIXTURE_TARGET_KL = define(
+    reference.mixture_target_kl,
+    inputs=(*_HEADS, TARGET),
+    outputs=per_row("loss"),
+    options=(
+        "dim",
+        "member_dim",
+        "activation",
+        "clip",
+        "concentration",
+        "reverse",
+        "ignore_index",
+        "reduction",
+    ),
+    member_slots=9,
+)
 
 
 def mixture_target_kl(
@@ -72,10 +113,25 @@ def mixture_target_kl(
     """
     concentration = number("concentration", concentration, above=0)
     return run(
-        kernels.MIXTURE_TARGET_KL,
+        MIXTURE_TARGET_KL,
         (logits, scale, scalar("prior", prior, least=0), member_scale, target),
         (dim, member_axis(member_dim), activation, clip, concentration, reverse, ignore_index, reduction),
     )[0]
+
+
+MIXTURE_UNCERTAINTY = define(
+    reference.mixture_uncertainty,
+    inputs=(*_HEADS, _WEIGHTS, GATE),
+    outputs=(
+        Operand("prediction", Axes.ROW, Kind.LABEL),
+        Operand("confidence", Axes.ROW, Kind.CONSTANT),
+        *per_row("entropy", "total", "aleatoric", "epistemic", "strength", "vacuity"),
+        PROBS,
+    ),
+    options=("dim", "member_dim", "activation", "clip", "return_probs"),
+    row_slots=3,
+    member_slots=6,
+)
 
 
 def mixture_uncertainty(
@@ -94,11 +150,22 @@ def mixture_uncertainty(
 ) -> EvidentialUncertainty:
     """The prediction and uncertainty scores of a mixture; the arguments are those of `mixture_loss`."""
     outputs = run(
-        kernels.MIXTURE_UNCERTAINTY,
+        MIXTURE_UNCERTAINTY,
         (logits, scale, scalar("prior", prior, least=0), member_scale, weights, gate),
         (dim, member_axis(member_dim), activation, clip, return_probs),
     )
     return EvidentialUncertainty(*outputs)
+
+
+FISHER_PROXY = define(
+    reference.fisher_proxy,
+    inputs=(
+        Operand("logits", Axes.ALL, Kind.CONSTANT),
+        Operand("target", Axes.ROW, Kind.LABEL, optional=True),
+    ),
+    outputs=(Operand("proxy", Axes.ROW_MEMBER, Kind.CONSTANT),),
+    options=("dim", "member_dim", "ignore_index"),
+)
 
 
 def fisher_proxy(
@@ -108,4 +175,4 @@ def fisher_proxy(
 
     Without a target, the argmax of the heads' mean logits stands in. An ignored row gives 0.
     """
-    return run(kernels.FISHER_PROXY, (logits, target), (dim, member_axis(member_dim), ignore_index))[0]
+    return run(FISHER_PROXY, (logits, target), (dim, member_axis(member_dim), ignore_index))[0]
