@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.support.backends import REFERENCE
-from tests.support.calls import every_call, logits, outputs_and_gradient, total_of
+from tests.support.calls import every_call, every_differentiable_call, logits, outputs_and_gradient, total_of
+from uqkernels.ops import plans
 
 
 def _segmentation(z):
@@ -78,7 +79,7 @@ def test_offsets_past_32_bits(backend, call, axis):
 @every_call
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_classes_a_whole_number_of_pages_apart(call, dtype):
-    """As in images. The CPU copies such rows in bands, and 1,900 is no multiple of a band or a register."""
+    """As in images; 1,900 rows fill no whole number of tiles or registers."""
     z = logits(2, 3, 7, 2048, dtype=dtype)[..., :1900].permute(0, 3, 1, 2)
     planes = logits(2, 3, 7, 2048, dtype=dtype).permute(0, 3, 1, 2)
     for x in (z, planes):
@@ -112,3 +113,35 @@ def test_any_number_of_threads(call, shape, threads):
         torch.as_tensor(gradient - wanted_gradient).float().norm()
         <= 1e-4 * torch.as_tensor(wanted_gradient).float().norm()
     )
+
+
+@every_differentiable_call
+def test_a_saved_tensor_hook_may_change_the_strides(backend, call):
+    """As offloading to pinned memory does."""
+    z = logits(7, 3, 6, device=backend.device).transpose(0, 2)[:-1]
+    wanted = outputs_and_gradient(call, z)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        assert_close(outputs_and_gradient(call, z), wanted)
+
+
+@pytest.mark.parametrize("other", [logits(2, 6), logits(4, 6).half()])
+def test_a_parameter_swapped_before_the_backward_pass_is_not_read(other):
+    z = torch.nn.Parameter(logits(4, 6))
+    with uq.use_backend("cpu"):
+        total = uq.entropy(z).sum()
+    z.data = other
+    with pytest.raises(RuntimeError, match="logits changed from"):
+        total.backward()
+
+
+def test_an_upstream_gradient_that_is_a_lazy_zero(backend):
+    z = logits(4, 6, device=backend.device).requires_grad_()
+    assert not torch.autograd.grad(uq.entropy(z).sgn().sum(), z)[0].any()
+
+
+def test_a_full_cache_forgets_only_its_oldest_plans(monkeypatch):
+    for name, value in {"_plans": {}, "_CAPACITY": 4, "_EVICTED": 2}.items():
+        monkeypatch.setattr(plans, name, value)
+    for rows in range(1, 6):
+        uq.entropy(logits(rows, 3))
+    assert [route.layouts[0][0][0] for route in plans._plans.values()] == [3, 4, 5]

@@ -225,3 +225,13 @@ def test_a_hundred_classes_train_as_well_as_with_cross_entropy():
         return ((features[4000:] @ weight).argmax(1) == labels[4000:]).float().mean().item()
 
     assert accuracy(uq.evidential_loss) > accuracy(torch.nn.functional.cross_entropy) - 0.02 > 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float64])
+def test_a_scalar_tensor_of_any_type_is_read_as_its_number(tensor, dtype):
+    z, target = tensor([[0.5, -1.0, 2.0]]), tensor([1])
+
+    def results(two):
+        return uq.evidential_loss(z, target, prior=two, kl_weight=two), uq.entropy(z, temperature=two)
+
+    assert_close(results(tensor(2, dtype=dtype)), results(2.0))

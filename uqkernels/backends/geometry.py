@@ -1,5 +1,6 @@
 """The shapes of one call's operands. Works on symbolic sizes too, since it also serves tracing."""
 
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -64,10 +65,6 @@ class Geometry(NamedTuple):
         return operand.shared_axes
 
 
-def is_reduced(kernel: Kernel, options: Options) -> bool:
-    return kernel.named_options(options).get("reduction", "none") != "none"
-
-
 def returned_outputs(kernel: Kernel, options: Options) -> tuple[Operand, ...]:
     with_probs = kernel.named_options(options).get("return_probs", False)
     return tuple([operand for operand in kernel.outputs if with_probs or not operand.optional])
@@ -75,15 +72,17 @@ def returned_outputs(kernel: Kernel, options: Options) -> tuple[Operand, ...]:
 
 def empty_outputs(kernel: Kernel, geometry: Geometry, first: Tensor, options: Options) -> list[Tensor]:
     """The outputs, then the saved numbers. An output with classes is laid out as the first input is."""
-    reduced = is_reduced(kernel, options)
+    reduced = kernel.named_options(options).get("reduction", "none") != "none"
+    # Not new_empty, which on a meta tensor runs slow Python and imports SymPy.
+    empty = partial(torch.empty, device=first.device)
     outputs = []
     for operand in returned_outputs(kernel, options):
         dtype = torch.int64 if operand.kind is Kind.LABEL else torch.float32
         if reduced or operand.axes in (Axes.ROW, Axes.ROW_MEMBER):
-            outputs.append(first.new_empty(() if reduced else geometry.shape_of(operand.axes), dtype=dtype))
+            outputs.append(empty(() if reduced else geometry.shape_of(operand.axes), dtype=dtype))
         else:
             model = first if geometry.member_axis is None else first.select(geometry.member_axis, 0)
             outputs.append(torch.empty_like(model, dtype=dtype))
     # Each backend arranges its slots as it likes; a reduction appends the factor of the mean.
     slots = kernel.row_slots + kernel.member_slots * geometry.members
-    return [*outputs, first.new_empty((slots * geometry.rows + int(reduced),), dtype=torch.float32)]
+    return [*outputs, empty((slots * geometry.rows + int(reduced),), dtype=torch.float32)]

@@ -16,15 +16,16 @@ from .layout import Call, Placed, describe, place
 Launch = Callable[[Sequence[Value]], bool]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_READABLE = (torch.float32, torch.bfloat16, torch.float16, torch.bool, *_INTEGERS)
+_has_storage = torch._C._has_storage
 
 
-def are_plain(values: Sequence[Value]) -> bool:
-    """Whether every tensor is just the numbers at its address: no subclass, wrapper or lazy negation."""
-    for x in values:
-        if isinstance(x, Tensor) and (
-            type(x) not in PLAIN_TYPES or not torch._C._has_storage(x) or x.is_neg() or x.is_meta
+def are_plain(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether each is just the numbers at its address: no subclass, wrapper, lazy negation or lazy zero."""
+    for x in tensors:
+        if x is not None and (
+            type(x) not in PLAIN_TYPES or not _has_storage(x) or x.is_neg() or x._is_zerotensor()
         ):
             return False
     return True
@@ -54,9 +55,11 @@ def _conversion(operand: Operand, value: Value, device: torch.device) -> Callabl
         return None
     if value.device != device:
         return float
+    if value.dtype in _FLOATS or operand.kind is Kind.MASK:
+        return None
     if operand.kind is Kind.LABEL:
-        return None if value.dtype in _READABLE else Tensor.long
-    return None if value.dtype in _READABLE else Tensor.float
+        return None if value.dtype in _INTEGERS else Tensor.long
+    return Tensor.float
 
 
 def _contiguous(values: Sequence[Value]) -> tuple[Value, ...]:
@@ -82,18 +85,22 @@ class Plan:
         self._omitted = [None] * (len(kernel.outputs) - len(returned_outputs(kernel, options)))
         self._launch = self._prepare(self._models[:-1])
         self._backward_passes: dict[tuple, _BackwardPass] = {}
+        self._compact_plan: Plan | None = None
 
     def forward(self, inputs: tuple[Value, ...]) -> tuple[list[Tensor], Tensor]:
-        outputs, saved = [new() for new in self._new_outputs], self._new_saved()
+        outputs, saved = [], self._new_saved()
+        for new in self._new_outputs:
+            outputs.append(new())
         if self._launch is not None:
-            if self._launch([*self._readable(inputs), *outputs, *self._omitted, saved]):
+            readable = self._readable(inputs) if self._conversions else inputs
+            if self._launch([*readable, *outputs, *self._omitted, saved]):
                 check_labels(self.kernel, inputs, self.options)
         elif self._is_empty:
             for output in (*outputs, saved):
                 output.zero_()
         else:
             compact = _contiguous(inputs)
-            results, saved = Plan(self.kernel, self.backend, compact, self.options).forward(compact)
+            results, saved = self._for_compact(compact).forward(compact)
             for output, result in zip(outputs, results, strict=True):
                 output.copy_(result)
         return outputs, saved
@@ -112,11 +119,12 @@ class Plan:
         if backward is None:
             backward = self._backward_passes[key] = _BackwardPass(self, inputs, upstream, needed)
         if backward.launch is None:
-            return self._backward_by_copy(inputs, saved, upstream, needed)
+            return self.backward_by_copy(inputs, saved, upstream, needed)
         gradients: list[Tensor | None] = [None] * len(needed)
         for index, new in backward.new_gradients:
             gradients[index] = new()
-        backward.launch([*self._readable(inputs), *upstream, *self._omitted, *gradients, saved])
+        readable = self._readable(inputs) if self._conversions else inputs
+        backward.launch([*readable, *upstream, *self._omitted, *gradients, saved])
         for index, row_axes in backward.shared:
             per_row, shared = cast(Tensor, gradients[index]), cast(Tensor, inputs[index])
             gradients[index] = (per_row.sum(row_axes) if row_axes else per_row).to(shared)
@@ -139,13 +147,14 @@ class Plan:
         if not fits:
             raise ValueError(f"saved, upstream and needed do not match this call of {self.kernel.name}")
 
-    def _backward_by_copy(
+    def backward_by_copy(
         self,
         inputs: tuple[Value, ...],
         saved: Tensor,
         upstream: Sequence[Tensor | None],
         needed: tuple[bool, ...],
     ) -> list[Tensor | None]:
+        """Takes any strides, since the order of the saved numbers depends on none."""
         gradients = [
             torch.zeros_like(cast(Tensor, x)) if need else None
             for x, need in zip(inputs, needed, strict=True)
@@ -153,17 +162,18 @@ class Plan:
         if not self._is_empty:
             compact = _contiguous(inputs)
             upstream = [None if u is None else u.contiguous() for u in upstream]
-            results = Plan(self.kernel, self.backend, compact, self.options).backward(
-                compact, saved, upstream, needed
-            )
+            results = self._for_compact(compact).backward(compact, saved, upstream, needed)
             for gradient, result in zip(gradients, results, strict=True):
                 if gradient is not None and result is not None:
                     gradient.copy_(result)
         return gradients
 
+    def _for_compact(self, compact: tuple[Value, ...]) -> "Plan":
+        if self._compact_plan is None:
+            self._compact_plan = Plan(self.kernel, self.backend, compact, self.options)
+        return self._compact_plan
+
     def _readable(self, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        if not self._conversions:
-            return inputs
         values = list(inputs)
         for index, convert in self._conversions:
             values[index] = convert(cast(Tensor, values[index]))
@@ -207,7 +217,7 @@ class _BackwardPass:
             assert isinstance(value, Tensor)
             axes = Axes.ROW if operand.axes is Axes.SCALAR else operand.axes
             if geometry.axes_given(operand, value) is axes:
-                model = torch.empty_like(_meta(value))
+                model = _meta(value).clone()  # lays it out as empty_like does, without its slow Python
             else:
                 model = torch.empty(geometry.shape_of(axes), dtype=torch.float32, device="meta")
                 row_axes = [i for i, axis in enumerate(geometry.axes(axes)) if axis in geometry.row_axes]

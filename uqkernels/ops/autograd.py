@@ -9,9 +9,14 @@ from torch import Tensor
 from ..backends.kernels import Kernel, Kind, Options, Value
 from ..backends.plan import Plan, are_plain
 from ..backends.reference import ReferencePlan
-from .split import Split, picker
+from .split import picker, split_for
 
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def _layouts(tensors: Sequence[Tensor]) -> list[tuple]:
+    return [(x.shape, x.dtype, x.device, x.stride()) for x in tensors]
 
 
 class Passes(Protocol):
@@ -36,7 +41,10 @@ class Route:
     """
 
     def __init__(self, passes: Passes, inputs: tuple[Value, ...]) -> None:
-        self.passes, self.split, self.is_fused = passes, Split.of(inputs), isinstance(passes, Plan)
+        self.passes, self.split = passes, split_for(*map(type, inputs))
+        self.is_fused = isinstance(passes, Plan)
+        self.layouts = _layouts(self.split.tensors(inputs)) if self.is_fused else []
+        self.has_parameter = any(isinstance(x, torch.nn.Parameter) for x in inputs)
         self.needed = tuple(
             isinstance(x, Tensor) and x.requires_grad and operand.kind is Kind.DIFFERENTIABLE
             for operand, x in zip(passes.kernel.inputs, inputs, strict=True)
@@ -50,18 +58,29 @@ class Route:
             return KernelFunction.apply((self, inputs), *self.variables(inputs))
         return self.passes.forward(inputs)[0]
 
+    def check_only_strides_differ(self, tensors: Sequence[Tensor]) -> None:
+        operands = self.split.tensors(self.passes.kernel.inputs)
+        for operand, now, before in zip(operands, _layouts(tensors), self.layouts, strict=True):
+            if now[:-1] != before[:-1]:
+                raise RuntimeError(
+                    f"{operand.name} changed from {before[:-1]} to {now[:-1]} between the forward and the "
+                    f"backward pass of {self.passes.kernel.name}"
+                )
+
 
 class KernelFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Route, tuple[Value, ...]], *variables: Tensor) -> tuple[Tensor, ...]:
         route, inputs = call
         outputs, saved = route.passes.forward(inputs)
-        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*route.split.tensors(inputs))
+        # An offloading hook may hand back other strides, and `Module.to` swaps a parameter's data.
+        may_change = route.has_parameter or _saving_hooks(True) is not None
         # The saved numbers bypass save_for_backward: activation checkpointing would drop them, and might
         # recompute them on another backend, whose numbers mean something else.
-        ctx.state = route, saved, route.split.others(inputs)
+        ctx.state = route, saved, route.split.others(inputs), may_change
         if len(outputs) > 1:
+            ctx.set_materialize_grads(False)
             results = zip([x for x in outputs if x is not saved], route.passes.kernel.outputs, strict=False)
             constants = [x for x, operand in results if operand.kind is not Kind.DIFFERENTIABLE]
             ctx.mark_non_differentiable(*constants, *[x for x in outputs if x is saved])
@@ -70,13 +89,17 @@ class KernelFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        route, saved, others = ctx.state
+        route, saved, others, may_change = ctx.state
         if not _keeps_graph():
             ctx.state = None
         passes, inputs, is_fused = route.passes, route.split.join(tensors + others), route.is_fused
+        backward = passes.backward
         if is_fused and not are_plain(upstream):
-            passes, is_fused = ReferencePlan(passes.kernel, passes.options), False
-        gradients = route.variables(passes.backward(inputs, saved, upstream, route.needed))
+            backward, is_fused = ReferencePlan(passes.kernel, passes.options).backward, False
+        elif may_change and is_fused and _layouts(tensors) != route.layouts:
+            route.check_only_strides_differ(tensors)
+            backward = passes.backward_by_copy
+        gradients = route.variables(backward(inputs, saved, upstream, route.needed))
         if is_fused and torch.is_grad_enabled():
             gradients = first_order_only(passes.kernel, gradients, [*inputs, *upstream])
         return None, *gradients

@@ -11,16 +11,17 @@ from ..backends.reference import ReferencePlan, wants_float64
 from ..backends.selection import resolve
 from .autograd import Route
 from .checks import check_call
-from .split import Split
+from .split import split_for
 
 _CAPACITY = 4096
+_EVICTED = 128  # of the oldest, when the cache is full
 _plans: dict[tuple, Route] = {}
 _has_storage = torch._C._has_storage
 
 
 def route_for(kernel: Kernel, inputs: tuple[Value, ...], options: Options, backend: str) -> Route | None:
-    """None unless all the tensors are plain."""
-    split = Split.of(inputs)
+    """None unless all the tensors are plain and have memory."""
+    split = split_for(*map(type, inputs))
     if split.has_subclass:
         return None
     key: tuple = (kernel, backend, options, split)
@@ -31,11 +32,15 @@ def route_for(kernel: Kernel, inputs: tuple[Value, ...], options: Options, backe
     except (TypeError, RuntimeError):  # an unhashable option, or a tensor without strides
         check_call(kernel, inputs, options)
         raise
-    if route is None and are_plain(inputs):
+    if route is None and are_plain(split.tensors(inputs)):
         check_call(kernel, inputs, options)
-        fused = resolve(backend, cast(Tensor, inputs[0]).device, wants_float64(kernel, inputs))
+        first = cast(Tensor, inputs[0])
+        if first.is_meta:
+            return None
+        fused = resolve(backend, first.device, wants_float64(kernel, inputs))
         plan = ReferencePlan(kernel, options) if fused is None else Plan(kernel, fused, inputs, options)
         if len(_plans) >= _CAPACITY:
-            _plans.clear()
+            for old in list(_plans)[:_EVICTED]:  # a copy, since other threads may be at it too
+                _plans.pop(old, None)
         route = _plans[key] = Route(plan, inputs)
     return route

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backends.kernels import Value
 from ..backends.plan import PLAIN_TYPES
 
 
@@ -28,9 +27,5 @@ class Split:
         self.join = picker([[*tensors, *others].index(i) for i in range(len(types))])
         self.has_subclass = any(types[i] not in PLAIN_TYPES for i in tensors)
 
-    @staticmethod
-    def of(inputs: tuple[Value, ...]) -> "Split":
-        return _split_for(*map(type, inputs))
 
-
-_split_for = lru_cache(maxsize=1024)(Split)
+split_for = lru_cache(maxsize=1024)(Split)
