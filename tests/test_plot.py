@@ -107,6 +107,30 @@ def test_bad_input_draws_nothing(ax, draw, message):
     assert not ax.has_data()
 
 
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda ax: plot.reliability_diagram(None, [0], ax=ax), "probs is None.*return_probs"),
+        (
+            lambda ax: plot.score_histograms([torch.ones(2), torch.ones(1)], [1], ax=ax),
+            "in_distribution does",
+        ),
+        (lambda ax: plot.score_histograms([1], {"vacuity": 1}, ax=ax), "out_of_distribution must hold real"),
+        (lambda ax: plot.risk_coverage([1], [True], ax=[ax]), "ax must be one matplotlib Axes"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(ax, draw, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        draw(ax)
+
+
+def test_a_numpy_count_of_bins_and_a_single_level(ax):
+    plot.score_histograms([1], [2], bins=np.int64(3), ax=ax)
+    plot.regression_bands([1, 2], [1, 2], [1, 1], levels=0.9, ax=ax)
+    assert len(ax.patches[0].get_data().values) == 3
+    assert [band.get_label() for band in ax.collections] == ["90%"]
+
+
 def test_without_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):

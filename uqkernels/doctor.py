@@ -13,12 +13,16 @@ from uqkernels.backends.native import Unavailable
 
 TOLERANCE = 1e-4  # of a result's or a gradient's norm
 
-# Each takes logits [N, 3, C] and labels [N].
+# Each takes logits [N, 3, C] and labels [N]. Label smoothing has kernels of its own.
 PROBES: dict[str, Callable[[Tensor, Tensor], object]] = {
     "dirichlet_kl": lambda z, y: (uq.dirichlet_kl(z.exp()), uq.dirichlet_kl(z[:, 0].exp(), z[:, 1].exp())),
-    "evidential_loss": lambda z, y: uq.evidential_loss(z[:, 0], y, gate=z[:, 1].sigmoid()),
+    "evidential_loss": lambda z, y: [
+        uq.evidential_loss(z[:, 0], y, gate=z[:, 1].sigmoid(), label_smoothing=e) for e in (0, 0.1)
+    ],
     "dirichlet_uncertainty": lambda z, y: uq.dirichlet_uncertainty(z, return_probs=True),
-    "mixture_loss": lambda z, y: uq.mixture_loss(z, z[..., 0].exp(), y, member_dim=1),
+    "mixture_loss": lambda z, y: [
+        uq.mixture_loss(z, z[..., 0].exp(), y, label_smoothing=e, member_dim=1) for e in (0, 0.1)
+    ],
     "mixture_target_kl": lambda z, y: uq.mixture_target_kl(z, y, concentration=100, member_dim=1),
     "mixture_uncertainty": lambda z, y: uq.mixture_uncertainty(z, z[..., 0].exp(), member_dim=1),
     "fisher_proxy": lambda z, y: uq.fisher_proxy(z, y, member_dim=1),

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -61,11 +62,11 @@ def test_risk_coverage_does_not_depend_on_the_order_of_ties():
     [
         (metrics.auroc, ([], [1]), "positive is empty"),
         (metrics.aupr, ([1], [math.nan]), "negative holds 1 NaN"),
-        (metrics.fpr_at_tpr, ([1], [0], 95), "tpr must be"),
+        (partial(metrics.fpr_at_tpr, tpr=95), ([1], [0]), "tpr must be"),
         (metrics.nll, ([[2.0, -1.0]], [0]), "are they logits"),
         (metrics.nll, ([[0.5, 0.5]], [[0]]), r"\(1, 2\).*\(1, 1\)"),
         (metrics.brier, ([[0.5, 0.5]], [2]), r"integers in \[0, 2\), got 2"),
-        (metrics.ece, ([[0.5, 0.5]], [0], 0), "bins must be"),
+        (partial(metrics.ece, bins=0), ([[0.5, 0.5]], [0]), "bins must be"),
         (metrics.risk_coverage, ([1, 2], [0, 3]), "correct must be boolean"),
         (metrics.risk_coverage, ([1, 2], [1]), "one shape"),
     ],

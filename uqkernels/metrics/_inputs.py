@@ -1,6 +1,7 @@
 """Turning a metric's arguments into checked arrays and tensors."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from types import ModuleType
 
 import numpy as np
@@ -14,16 +15,32 @@ Values = Tensor | ArrayLike
 Integers = Tensor | np.ndarray | Sequence[int]
 
 
-def as_tensor(values: Values) -> Tensor:
-    """On the CPU. Lists go through NumPy, because torch would round Python floats to float32."""
-    return values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+def _numbers(name: str, values: Values, kind: str) -> np.ndarray:
+    """Lists go through NumPy, because torch would round Python floats to float32."""
+    if values is None:
+        hint = "; the ops return them only with return_probs=True" if name == "probs" else ""
+        raise TypeError(f"{name} is None{hint}")
+    try:
+        array = np.array(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} does not form one array; join batches with torch.cat ({error})") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold {kind}, got {type(values).__name__} of {array.dtype}")
+    return array.astype(np.float64 if array.dtype.kind == "f" else array.dtype.newbyteorder("="), copy=False)
+
+
+def as_tensor(name: str, values: Values, kind: str = "real numbers") -> Tensor:
+    """On the CPU."""
+    return (
+        values.detach().cpu()
+        if isinstance(values, Tensor)
+        else torch.from_numpy(_numbers(name, values, kind))
+    )
 
 
 def as_array(name: str, values: Values) -> NDArray[np.float64]:
     """A non-empty float64 array without NaN."""
-    if isinstance(values, Tensor):
-        values = values.detach().cpu().double().numpy()
-    array = np.asarray(values, dtype=np.float64)
+    array = as_tensor(name, values).double().numpy()
     if array.size == 0:
         raise ValueError(f"{name} is empty")
     if np.isnan(array).any():
@@ -33,10 +50,7 @@ def as_array(name: str, values: Values) -> NDArray[np.float64]:
 
 def as_labels(name: str, values: Integers, num_classes: int | None = None) -> Tensor:
     """`values` as a non-empty int64 vector on the CPU, non-negative and below `num_classes` if given."""
-    try:
-        labels = as_tensor(values)
-    except TypeError as error:
-        raise TypeError(f"{name} must hold integers, got {np.array(values).dtype}") from error
+    labels = as_tensor(name, values, "integers")
     if labels.dim() != 1 or len(labels) == 0:
         raise ValueError(f"{name} must be a non-empty vector, got shape {list(labels.shape)}")
     if labels.is_floating_point():
@@ -60,7 +74,7 @@ def as_prior(prior: Tensor | Sequence[float], num_classes: int) -> Tensor:
 
 
 def check_bins(bins: int, least: int) -> None:
-    if not isinstance(bins, int) or bins < least:
+    if isinstance(bins, bool) or not isinstance(bins, Integral) or bins < least:
         raise ValueError(f"bins must be an integer of at least {least}, got {bins!r}")
 
 

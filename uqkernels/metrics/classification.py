@@ -22,21 +22,21 @@ class RiskCoverage:
 
 def nll(probs: Values, target: Values) -> float:
     """Mean −ln p_y in nats. A probability counts as at least 2⁻⁵², so one row adds at most 36."""
-    rows, labels = _rows_and_labels(probs, target)
+    rows, labels = rows_and_labels(probs, target)
     return float(sklearn_metrics().log_loss(labels, rows, labels=np.arange(rows.shape[1])))
 
 
 def brier(probs: Values, target: Values) -> float:
     """Mean ‖e_y − p‖², summed over the classes: between 0 and 2."""
-    rows, labels = _rows_and_labels(probs, target)
+    rows, labels = rows_and_labels(probs, target)
     classes = np.arange(rows.shape[1])
     return float(sklearn_metrics().brier_score_loss(labels, rows, labels=classes, scale_by_half=False))
 
 
-def ece(probs: Values, target: Values, bins: int = 15) -> float:
+def ece(probs: Values, target: Values, *, bins: int = 15) -> float:
     """Expected calibration error: mean |accuracy − confidence| over equal bins (lo, hi] of confidence."""
     check_bins(bins, 1)
-    rows, labels = _rows_and_labels(probs, target)
+    rows, labels = rows_and_labels(probs, target)
     confidence = rows.max(axis=1)
     bin_of_row = np.ceil(confidence * bins).astype(np.intp) - 1
     gaps = np.bincount(bin_of_row, weights=(rows.argmax(axis=1) == labels) - confidence)
@@ -57,7 +57,7 @@ def risk_coverage(confidence: Values, correct: Values) -> RiskCoverage:
     return RiskCoverage(kept / errors.size, risk, float(risk.mean()))
 
 
-def _rows_and_labels(probs: Values, target: Values) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+def rows_and_labels(probs: Values, target: Values) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
     rows, labels = as_array("probs", probs), as_array("target", target)
     if rows.ndim == 0 or rows.shape[:-1] != labels.shape or rows.shape[-1] < 2:
         raise ValueError(

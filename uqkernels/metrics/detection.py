@@ -21,7 +21,7 @@ def aupr(positive: Values, negative: Values) -> float:
     return float(sklearn_metrics().average_precision_score(*_labels_and_ranks(positive, negative)))
 
 
-def fpr_at_tpr(positive: Values, negative: Values, tpr: float = 0.95) -> float:
+def fpr_at_tpr(positive: Values, negative: Values, *, tpr: float = 0.95) -> float:
     """The share of negatives that pass the highest threshold which keeps `tpr` of the positives."""
     if not 0 < tpr <= 1:
         raise ValueError(f"tpr must be in (0, 1], got {tpr}")

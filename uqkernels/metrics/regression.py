@@ -46,9 +46,9 @@ def weak_lensing_score(mean: Values, std: Values, target: Values, *, mask: Value
 
     Samples run along the first axis. One whose outputs are all masked does not count.
     """
-    rows = len(torch.atleast_1d(as_tensor(mean)))
+    rows = len(torch.atleast_1d(as_tensor("mean", mean)))
     mean, std, target = _points(mask, mean=mean, std=std, target=target)
-    samples = rows if mask is None else int(as_tensor(mask).reshape(rows, -1).any(1).sum())
+    samples = rows if mask is None else int(as_tensor("mask", mask).reshape(rows, -1).any(1).sum())
     misfit = 2 * gaussian_nll(mean, 2 * std.log(), target, reduction="sum")
     return -float(misfit + 1000 * (target - mean).square().sum()) / samples
 
@@ -62,9 +62,9 @@ def interval_half_width(level: float) -> Tensor:
 
 def _points(mask: Values | None, **named: Values) -> list[Tensor]:
     """The unmasked points of each argument, as float64 vectors on the CPU."""
-    tensors = {name: as_tensor(values) for name, values in named.items()}
+    tensors = {name: as_tensor(name, values) for name, values in named.items()}
     shape = tensors["mean"].shape
-    counted = torch.ones(shape, dtype=torch.bool) if mask is None else as_tensor(mask)
+    counted = torch.ones(shape, dtype=torch.bool) if mask is None else as_tensor("mask", mask)
     for name, tensor in {**tensors, "mask": counted}.items():
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but mean has shape {list(shape)}")

@@ -13,9 +13,11 @@ if TYPE_CHECKING:
 
 
 def axes_or_new(ax: "Axes | None") -> "Axes":
-    if ax is not None:
-        return ax
-    return require("matplotlib.pyplot", "matplotlib", "uqkernels.plot").subplots(layout="constrained")[1]
+    if ax is None:
+        return require("matplotlib.pyplot", "matplotlib", "uqkernels.plot").subplots(layout="constrained")[1]
+    if not isinstance(ax, require("matplotlib.axes", "matplotlib", "uqkernels.plot").Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, got {type(ax).__name__}")
+    return ax
 
 
 def finite_array(name: str, values: Values, *, log: bool = False) -> NDArray[np.float64]:

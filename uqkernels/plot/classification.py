@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .. import metrics
-from ..metrics._inputs import Values
-from ..metrics.classification import _rows_and_labels
+from ..metrics._inputs import Values, check_bins
+from ..metrics.classification import rows_and_labels
 from ._axes import axes_or_new, finite_array
 
 if TYPE_CHECKING:
@@ -20,8 +20,8 @@ def reliability_diagram(
 
     `probs` is `[..., C]` and `target` holds class indices. Reuse `ax` to compare models.
     """
-    error = metrics.ece(probs, target, bins)
-    rows, labels = _rows_and_labels(probs, target)
+    error = metrics.ece(probs, target, bins=bins)
+    rows, labels = rows_and_labels(probs, target)
     confidence, correct = rows.max(axis=1), rows.argmax(axis=1) == labels
     _, bin_of_row, sizes = np.unique(np.ceil(confidence * bins), return_inverse=True, return_counts=True)
     x, y = (np.bincount(bin_of_row, weights=values) / sizes for values in (confidence, correct))
@@ -48,8 +48,7 @@ def score_histograms(
 
     `log` spaces the bins logarithmically, which suits `strength`, `vacuity` and `epistemic`.
     """
-    if not isinstance(bins, int) or bins < 1:
-        raise ValueError(f"bins must be a positive integer, got {bins!r}")
+    check_bins(bins, 1)
     groups = {
         "in distribution": finite_array("in_distribution", in_distribution, log=log).ravel(),
         "out of distribution": finite_array("out_of_distribution", out_of_distribution, log=log).ravel(),

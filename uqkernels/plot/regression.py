@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..metrics._inputs import Values
 from ..metrics.regression import interval_half_width
 from ._axes import axes_or_new, finite_array
@@ -17,7 +19,7 @@ def regression_bands(
     std: Values,
     target: Values | None = None,
     *,
-    levels: Sequence[float] = (0.5, 0.95),
+    levels: float | Sequence[float] = (0.5, 0.95),
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The predicted mean over `x`, a central interval for each of `levels`, and the targets as dots.
@@ -33,7 +35,7 @@ def regression_bands(
             raise ValueError(f"{name} has {len(array)} points, but x has {len(arrays['x'])}")
     if arrays["std"].min() < 0:
         raise ValueError(f"std must not be negative, got {arrays['std'].min():g}; is it a log variance?")
-    half_widths = {level: float(interval_half_width(level)) for level in sorted(levels)}
+    half_widths = {level: float(interval_half_width(level)) for level in np.sort(levels, axis=None)}
     order = arrays["x"].ravel().argsort(kind="stable")
     xs, means, stds, *targets = (array.ravel()[order] for array in arrays.values())
 
