@@ -4,6 +4,7 @@ A page's blocks run in order and share their names. One that cannot run here fol
 `<!-- not run: it downloads the data sets -->`, and is only compiled.
 """
 
+import ast
 import re
 from pathlib import Path
 from types import CodeType
@@ -15,6 +16,7 @@ from tests.compat.compare import needs_torch_uncertainty
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+LAYERS = ("uqkernels", "uqkernels.methods", "uqkernels.metrics", "uqkernels.nn", "uqkernels.plot")
 MARKS = {"migrating.md": needs_torch_uncertainty}
 BLOCK = re.compile(
     r"^(<!-- not run[^:\n]*: \S[^\n]* -->\n)?```py(?:thon)?\n(.*?)^```", re.DOTALL | re.MULTILINE
@@ -52,6 +54,29 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for block in blocks_of(page):
         if not block.excused:
             exec(block.code, names)
+
+
+def _names_in_all(module):
+    """Read from the source, since an adapter's peer may be missing."""
+    path = ROOT.joinpath(*module.split("."))
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
+    return ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.DOTALL | re.MULTILINE)[1])
+
+
+def test_the_manual_covers_the_public_names_and_imports_no_others():
+    adapters = [f"uqkernels.compat.{path.stem}" for path in (ROOT / "uqkernels/compat").glob("[a-z]*.py")]
+    public = {(module, name) for module in (*LAYERS, *adapters) for name in _names_in_all(module)}
+    pages = [page.read_text(encoding="utf-8") for page in PAGES]
+    assert {name for _, name in public} - set(re.findall(r"\w+", " ".join(pages))) == set()
+
+    sources = [match[2] for page in pages for match in BLOCK.finditer(page)]
+    sources += [path.read_text(encoding="utf-8") for path in (ROOT / "examples").glob("*.py")]
+    imports = [node for x in sources for node in ast.walk(ast.parse(x)) if isinstance(node, ast.ImportFrom)]
+    used = {
+        (node.module, x.name) for node in imports if node.module.startswith("uqkernels") for x in node.names
+    }
+    assert used
+    assert used - public == set()
 
 
 def test_links():
