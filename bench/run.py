@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -20,16 +21,6 @@ PASSES = {"forward": measure.forward_step, "training": measure.training_step}
 STUDIES = ("ops", "variations", "machine", "peers", "steps")
 
 
-def _on_backend(function: Callable, backend: str) -> Callable:
-    pick = uqkernels.use_backend(backend)
-
-    def call(*inputs):
-        with pick:
-            return function(*inputs)
-
-    return call
-
-
 def _liger_jsd(p_logits, q_logits):
     """Liger's takes log-probabilities, and differentiates by its first argument only."""
     from liger_kernel.transformers.jsd import LigerJSD
@@ -38,7 +29,7 @@ def _liger_jsd(p_logits, q_logits):
 
 
 def _contenders(workload: Workload, options: argparse.Namespace) -> dict[str, Callable]:
-    found = {backend: _on_backend(workload.fused, backend) for backend in options.backends}
+    found = dict.fromkeys(options.backends, workload.fused)
     found["eager"] = workload.textbook
     torch.compiler.reset()
     found["compiled"] = torch.compile(workload.textbook, dynamic=False, backend=options.compiler)
@@ -68,8 +59,10 @@ def _measure(
     inputs = make_inputs(workload, shape, options.device, getattr(torch, dtype))
     contenders = _contenders(workload, options)
     wanted = measure.first_output(workload.textbook(*inputs))
-    for backend in options.backends:
-        found = measure.first_output(contenders[backend](*inputs))
+    picks = {backend: partial(uqkernels.use_backend, backend) for backend in options.backends}
+    for pick in picks.values():
+        with pick():
+            found = measure.first_output(workload.fused(*inputs))
         # Only as tight as the textbook formula is accurate: this guards against timing the wrong thing.
         torch.testing.assert_close(found.mean(), wanted.mean().float(), rtol=0.02, atol=1e-3)
     records = []
@@ -85,10 +78,13 @@ def _measure(
             "small": shape == workload.small,
             "variation": workload.variation,
         }
-        record["seconds"] = measure.median_seconds(timed, options.device, options.rounds, options.burst)
-        record["peak_bytes"] = {
-            key: measure.peak_bytes(step, options.device) for key, step in contests.items()
-        }
+        record["seconds"] = measure.median_seconds(
+            timed, options.device, options.rounds, options.burst, picks
+        )
+        record["peak_bytes"] = {}
+        for key, step in contests.items():
+            with picks.get(key, nullcontext)():
+                record["peak_bytes"][key] = measure.peak_bytes(step, options.device)
         record["copied_bytes"], record["gradient_bytes"] = 2 * inputs[0].nbytes, written
         record["least_traffic_bytes"] = read if name == "forward" else 2 * read + written
         times = "  ".join(f"{key} {1e3 * value:.3g}" for key, value in record["seconds"].items())
