@@ -30,7 +30,7 @@ constexpr int kSlotStep = kSlotBlock * sizeof(float);
 
 class Worker {
  public:
-  static constexpr int64_t kLargestStagedRow = 4096;
+  static constexpr int64_t kLargestStagedRow = 1 << 14;
 
   const Call& call;
   const Direction direction;
@@ -58,7 +58,9 @@ class Worker {
     for (int i = 0; i < kOperands; ++i) {
       if (call.operands[i].present()) packs += connect(i);
     }
-    Vecs* next = remembered = static_cast<Vecs*>(aligned_alloc(sizeof(Vec), sizeof(Vecs) * (packs + 1)));
+    Vecs* next = remembered =
+        packs < kLocalPacks ? local_
+                            : static_cast<Vecs*>(aligned_alloc(sizeof(Vec), sizeof(Vecs) * (packs + 1)));
     if (!next) return;
     const auto take = [&](int64_t count) { return (next += count) - count; };
     take(members);
@@ -71,7 +73,9 @@ class Worker {
     }
   }
   Worker(const Worker&) = delete;
-  ~Worker() { free(remembered); }
+  ~Worker() {
+    if (remembered != local_) free(remembered);
+  }
 
   bool has_memory() const { return remembered != nullptr; }
 
@@ -115,6 +119,12 @@ class Worker {
  private:
   static constexpr int64_t kLongestPrefetchedRow = 8192;
   static constexpr size_t kKeptBytes = 512 << 10;
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr int kLocalPacks = 1;  // only the heap has exact bounds
+#else
+  static constexpr int kLocalPacks = 128;  // a small call does without the heap
+#endif
+  Vecs local_[kLocalPacks];
   int64_t index_[kRowAxes] = {};
   char* spare_slots_;
   Staging staged_[kOperands];

@@ -38,6 +38,8 @@ struct UniformKl {
     const float classes = float(call.classes);
     const T spread = (classes - 1) * (log(strength * (1 / classes)) + delta(strength));
     value = max(0.0f, (h_sum - h(strength)) + spread + call.options.uniform_kl_constant);
+    // With one class it is 0, and the two h would leave their rounding errors.
+    if (call.classes == 1) value = taint(value);
     pull = (classes - (strength - classes) * tau(strength)) / strength;
   }
 };
