@@ -49,10 +49,16 @@ class PairKl(NamedTuple):
 
 
 @triton.jit
+def _finished_kl(call, kl):
+    """Never negative, and 0 with one class, where huge terms would leave their rounding errors."""
+    return at_least(kl, 0.0) * tl.where(call.class_count == 1.0, 0.0, 1.0)
+
+
+@triton.jit
 def uniform_kl(call, h_sum, strength):
     """KL[Dir(α) ‖ Dir(1)] from Σ h(α) and Σ α, and the part of its slope that all classes share."""
     spread = (log(strength / call.class_count) + delta(strength)) * (call.class_count - 1.0)
-    value = at_least((h_sum - h(strength)) + spread + call.uniform_kl_constant, 0.0)
+    value = _finished_kl(call, (h_sum - h(strength)) + spread + call.uniform_kl_constant)
     return value, (call.class_count - (strength - call.class_count) * tau(strength)) / strength
 
 
@@ -125,7 +131,7 @@ def measure_pair_kl(load_pair: tl.constexpr, x, context, rows, call):
 
     gap, gap_slope = delta_gap(tl.where(top.value > 0.0, top.value, 1.0), rest.value)
     tau_strength = tau(strength)
-    kl = at_least(terms.value - top_surplus.value * gap - stirling_gap(other, strength), 0.0)
+    kl = _finished_kl(call, terms.value - top_surplus.value * gap - stirling_gap(other, strength))
     return kl, PairKl(
         inverse_strength,
         ratio,

@@ -6,6 +6,12 @@
 
 namespace uq {
 
+// A KL is never negative, and with one class it is 0, where huge terms would leave their rounding errors.
+template <class T>
+UQ_FN T finished_kl(const Call& call, T kl) {
+  return call.classes == 1 ? taint(abs(kl)) : max(0.0f, kl);
+}
+
 // Σ h(α). Where a logarithm is dear, a few steps' classes share one, of the product of their mantissas.
 template <class Row>
 struct SumOfH : Sum<Row> {
@@ -37,9 +43,7 @@ struct UniformKl {
   UQ_FN UniformKl(const Call& call, T h_sum, T strength) {
     const float classes = float(call.classes);
     const T spread = (classes - 1) * (log(strength * (1 / classes)) + delta(strength));
-    value = max(0.0f, (h_sum - h(strength)) + spread + call.options.uniform_kl_constant);
-    // With one class it is 0, and the two h would leave their rounding errors.
-    if (call.classes == 1) value = taint(value);
+    value = finished_kl(call, (h_sum - h(strength)) + spread + call.options.uniform_kl_constant);
     pull = (classes - (strength - classes) * tau(strength)) / strength;
   }
 };
@@ -166,7 +170,8 @@ struct PairKl {
     top_gap = gap.value;
     top_pull =
         top_surplus.value * gap.slope - top.value * inverse_strength * rest_surplus.value * tau_strength;
-    return max(0.0f, terms.value - top_surplus.value * gap.value - stirling_gap(other.value, strength.value));
+    return finished_kl(
+        row.call, terms.value - top_surplus.value * gap.value - stirling_gap(other.value, strength.value));
   }
 
   // α B / S - β, which is the small difference of two large numbers when β is nearly a multiple of α.

@@ -30,6 +30,13 @@ def test_the_kl_does_not_cancel(tensor):
     assert uq.dirichlet_kl(tensor([20.0] + [0.0] * 9).exp() + 1).item() == pytest.approx(153.0032, abs=1e-3)
 
 
+def test_every_kl_of_one_class_is_zero(tensor):
+    alpha = tensor(torch.logspace(-6, 13, 70).unsqueeze(1).tolist())
+    assert not uq.dirichlet_kl(alpha).any()
+    assert not uq.dirichlet_kl(alpha, alpha.flip(0)).any()
+    assert not uq.dirichlet_kl(torch.full_like(alpha, 30), alpha).any()
+
+
 def test_the_jsd_does_not_cancel(tensor):
     def jsd(probs):
         return uq.uncertainty_decomposition(tensor(probs), from_logits=False, member_dim=0).epistemic.item()
