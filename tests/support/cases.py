@@ -12,6 +12,8 @@ import torch
 
 import uqkernels
 
+CLASS_SUMS = ("prior", "scale", "member_scale")
+
 
 @dataclass
 class Input:
@@ -34,6 +36,8 @@ class Case:
     gradient_floor: torch.Tensor | float = 0.0  # the absolute part of each row's bound
     # The gradient by `weights` is a difference of the heads' losses, so it keeps this share of their size.
     loss_rounding: float = 0.0
+    # The gradients by the inputs of CLASS_SUMS add up every class's slope, and its rounding: so much a row.
+    class_sum_rounding: float = 0.0
     row_weight: torch.Tensor | float = 1.0  # in a mean
     order: tuple[int, ...] | None = None  # of the first input's axes, as the op sees them
     seed: int = 0
@@ -127,6 +131,9 @@ def _check_gradients(case, backend, actual, exact, floor):
         error[name] = squares(
             name, actual[name].double().clamp(-largest, largest) - x.clamp(-largest, largest)
         )
+        if name in CLASS_SUMS:
+            summed_rows = math.prod(case.row_shape) if name == "prior" else 1
+            error[name] = (error[name].sqrt() - case.class_sum_rounding * summed_rows).clamp(min=0).square()
         size[name] = squares(name, x)
         rounding[name] = squares(name, rounding_of(x, actual[name].dtype, backend))
     per_row = [name for name in exact if "r" in case.inputs[name].axes]

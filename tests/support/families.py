@@ -71,6 +71,7 @@ def _penalised_loss(b, op, labels, class_weight=False):
         gradient_floor=_floor(b),
         row_weight=weight,
         loss_rounding=5e-7,
+        class_sum_rounding=4e-7 * b.classes * kl_weight,
     )
 
 
