@@ -14,6 +14,9 @@
 #define UQ_ROLLED
 #endif
 
+// For a large lambda, which GCC would otherwise call, with its packs in memory.
+#define UQ_INLINE __attribute__((always_inline))
+
 namespace uq {
 
 constexpr float kInfinity = __builtin_huge_valf();

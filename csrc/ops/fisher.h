@@ -88,7 +88,7 @@ struct Norms {
       Sum<Row> u_squares, v_squares, loss, count;
       Largest<Row> residuals, zs;
       row.sweep_members(
-          [&](const auto& at, int64_t k) {
+          [&](const auto& at, int64_t k) UQ_INLINE {
             const auto point = points.load(at, k);
             const auto s = scaled(point);
             u_squares.add(at, point.or_zero(s.mean * s.mean));
@@ -121,7 +121,7 @@ struct Norms {
   template <class Row>
   UQ_FN void write(Row& row, const Points<Row>& points, int for_mean, int for_log_var, T factor) const {
     const auto means = row.open(for_mean), log_vars = row.open(for_log_var);
-    row.sweep_members([&](const auto& at, int64_t k) {
+    row.sweep_members([&](const auto& at, int64_t k) UQ_INLINE {
       const auto s = signals(points.load(at, k), row.call.options.normalize);
       if (row.has(for_mean)) at.store(means, k, s.mean * factor);
       if (row.has(for_log_var)) at.store(log_vars, k, s.log_var * factor);
@@ -178,7 +178,7 @@ struct GaussianNll : GaussianOp {
     const auto losses = row.open(kLoss);
     Sum<Row> total, count;
     row.sweep_members(
-        [&](const auto& at, int64_t k) {
+        [&](const auto& at, int64_t k) UQ_INLINE {
           const auto point = points.load(at, k);
           const auto loss = point.or_zero(point.nll(options.full) * weight(point.log_var, options.beta));
           if (row.has(kLoss)) at.store(losses, k, loss);
@@ -198,7 +198,7 @@ struct GaussianNll : GaussianOp {
                log_vars = row.open(gradient(kLogVar));
     const bool reduced = options.reduction != Reduction::kNone;
     const auto by_total = reduced ? row.get(kLoss, 0) * (row.mean_factor() * points.shrink) : 0.0f;
-    row.sweep_members([&](const auto& at, int64_t k) {
+    row.sweep_members([&](const auto& at, int64_t k) UQ_INLINE {
       const auto point = points.load(at, k);
       const Pack upstream =
           (reduced ? Pack(by_total) : at.load(by_loss, k)) * weight(point.log_var, options.beta);

@@ -203,7 +203,7 @@ struct MixtureUncertainty : EvidenceOp {
       gated_baseline.finish();
     }
     // Normalising p takes each head's mean slope off its classes; it is also the slope by the head's weight.
-    const auto baseline = [&](int k) {
+    const auto baseline = [&](int k) UQ_INLINE {
       const auto parts = restore<Parts>(row, parts_slot(k));
       const Scalar ungated = by.aleatoric * parts.aleatoric + by.epistemic * parts.epistemic;
       return gated_slope.active ? ungated + gated_baseline[k] : ungated;

@@ -30,7 +30,7 @@ def load_extension(name: str, needs: str) -> ModuleType:
                 f"hides any installed copy: run `pip install -e .` there (needs {needs}), or start Python "
                 "in another folder"
             ) from None
-        raise Unavailable(f"{qualified} was not built: the install found no {needs}") from None
+        raise Unavailable(f"{qualified} was not built: the install skipped it, or found no {needs}") from None
     except ImportError as error:
         if "UQKERNELS_" in str(error):  # a bad setting is the user's to fix, not a reason to fall back
             raise ValueError(str(error)) from None
