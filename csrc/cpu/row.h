@@ -146,7 +146,8 @@ class CpuRow {
 
   template <class Body, class... Sums>
   UQ_FN void sweep_members(Body body, Sums&... sums) {
-    for (int64_t k = 0; k < call.members; ++k) visit([&](const At& at) { body(at, k); }, true, sums...);
+    for (int64_t k = 0; k < call.members; ++k)
+      visit([&](const At& at) UQ_INLINE { body(at, k); }, true, sums...);
     (complete(sums, true), ...);
   }
 

@@ -210,7 +210,7 @@ struct MixtureUncertainty : EvidenceOp {
     };
 
     HeadGradients<Row, true> gradients(row, heads, Counted<Row>::always());
-    const auto step = [&](const auto& at) {
+    const auto step = [&](const auto& at) UQ_INLINE {
       const auto mean = mean_probability(row, heads, at), inverse_mean = reciprocal(max(kTiny, mean));
       const auto factor = gate.load(at), by_mass = gated_slope(at, mean * factor);
       if (row.has(gradient(kGate))) at.store(by_gate, 0, by_mass * mean + taint(by_prior));
