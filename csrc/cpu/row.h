@@ -135,13 +135,14 @@ class CpuRow {
 
   template <class Body, class... Sums>
   UQ_FN void sweep_if(bool wanted, Body body, Sums&... sums) {
-    visit(body, is_long(), sums...);
-    if (wanted) (complete(sums, is_long()), ...);
+    visit(body, wanted || is_long(), sums...);
+    if (wanted) (complete(sums, true), ...);
   }
 
   template <class Body, class... Sums>
   UQ_FN void sweep(Body body, Sums&... sums) {
-    sweep_if(true, body, sums...);
+    visit(body, is_long(), sums...);
+    (complete(sums, is_long()), ...);
   }
 
   template <class Body, class... Sums>

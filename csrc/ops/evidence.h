@@ -102,6 +102,7 @@ struct HeadGradients {
     if (wants_sums()) {
       scale.add(at, pull * (evidence.value * inverse));
       prior.add(at, pull * inverse);
+      if (kMixture && k % 4 == 3) scale.fold(), prior.fold();  // a step adds a term for every head
     }
     Pack by_logit = pull * (heads.scale * evidence.slope * inverse);
     if (heads.shared) {

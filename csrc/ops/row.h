@@ -8,7 +8,7 @@
 //   row.label(operand), row.lookup(operand, label), row.put_index(operand, index)
 //   row.open(operand)          a stream, for at.load(stream, k) and at.store(stream, k, value)
 //   row.sweep(body, sums...)*  calls body(at) over the classes, then completes the sums
-//   row.sweep_if(wanted, body, sums...)*  completes them only if wanted
+//   row.sweep_if(wanted, body, sums...)*  completes them only if wanted; the body may fold them too
 //   row.sweep_members(body, sums...)*     the same with body(at, k), over every member too
 //   at.index(), at.only(pack, fill)       the lanes' classes; `fill` in lanes past the row's end
 //   Row::kHasFastLog           if not, at.partial_product(pack) serves to take fewer logarithms

@@ -37,6 +37,13 @@ def test_every_kl_of_one_class_is_zero(tensor):
     assert not uq.dirichlet_kl(torch.full_like(alpha, 30), alpha).any()
 
 
+def test_a_gradient_summed_over_many_heads_and_classes_keeps_its_digits(tensor):
+    prior, scale = tensor(0.3).requires_grad_(), tensor([0.7]).requires_grad_()
+    logits = tensor([0.0]).expand(1, 1000, 250)
+    uq.mixture_uncertainty(logits, prior=prior, scale=scale, member_dim=1).strength.backward()
+    assert (prior.grad.item(), scale.grad.item()) == pytest.approx((250, 250), rel=2e-6)
+
+
 def test_the_jsd_does_not_cancel(tensor):
     def jsd(probs):
         return uq.uncertainty_decomposition(tensor(probs), from_logits=False, member_dim=0).epistemic.item()
