@@ -12,7 +12,7 @@ import torch
 
 import uqkernels
 
-CLASS_SUMS = ("prior", "scale", "member_scale")
+CLASS_SUMS = ("prior", "scale", "member_scale", "weights")
 
 
 @dataclass
