@@ -236,7 +236,7 @@ class CpuRow {
       const int64_t stop = least(at.klass + kClassesPerFold, end);
       for (; at.klass < stop; at.klass += At::kClasses) {
         if (kAlong) at.ragged = at.klass + kWidth > end ? &worker_.remainder : nullptr;
-        at.folds = folds && at.klass + At::kClasses >= stop;
+        at.folds = is_long() && at.klass + At::kClasses >= stop;
         body(at);
         at.numbers = at.numbers + float(At::kClasses);
       }

@@ -124,7 +124,7 @@ struct Step {
   int64_t klass;
   Vec numbers;  // the classes in the first register
   const Ragged* ragged;
-  bool folds;  // whether sums are folded after this step
+  bool folds;  // whether a long row's tallies are folded in this step
 
   UQ_FN Vecs index() const {
     return Vecs::generate([&](int i) { return kAlong && i ? numbers + float(i * kLanes) : numbers; });
