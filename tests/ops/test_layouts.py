@@ -139,9 +139,9 @@ def test_an_upstream_gradient_that_is_a_lazy_zero(backend):
     assert not torch.autograd.grad(uq.entropy(z).sgn().sum(), z)[0].any()
 
 
-def test_a_full_cache_forgets_only_its_oldest_plans(monkeypatch):
-    for name, value in {"_plans": {}, "_CAPACITY": 4, "_EVICTED": 2}.items():
+def test_a_full_cache_starts_again(monkeypatch):
+    for name, value in {"_plans": {}, "_CAPACITY": 4}.items():
         monkeypatch.setattr(plans, name, value)
-    for rows in range(1, 6):
+    for rows in range(1, 7):
         uq.entropy(logits(rows, 3))
-    assert [route.layouts[0][0][0] for route in plans._plans.values()] == [3, 4, 5]
+    assert [route.layouts[0][0][0] for route in plans._plans.values()] == [5, 6]

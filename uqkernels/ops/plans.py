@@ -14,7 +14,6 @@ from .checks import check_call
 from .split import split_for
 
 _CAPACITY = 4096
-_EVICTED = 128  # of the oldest, when the cache is full
 _plans: dict[tuple, Route] = {}
 _has_storage = torch._C._has_storage
 
@@ -40,7 +39,6 @@ def route_for(kernel: Kernel, inputs: tuple[Value, ...], options: Options, backe
         fused = resolve(backend, first.device, wants_float64(kernel, inputs))
         plan = ReferencePlan(kernel, options) if fused is None else Plan(kernel, fused, inputs, options)
         if len(_plans) >= _CAPACITY:
-            for old in list(_plans)[:_EVICTED]:  # a copy, since other threads may be at it too
-                _plans.pop(old, None)
+            _plans.clear()  # dropping only the oldest would fragment the heap more and more
         route = _plans[key] = Route(plan, inputs)
     return route
