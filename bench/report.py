@@ -148,7 +148,7 @@ def plot(results: dict, path: Path) -> None:
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
     axes.set_xlabel("speed-up over the faster of eager and torch.compile")
-    axes.set_title(f"Forward plus backward on {hardware['gpu'] or hardware['processor']}")
+    figure.suptitle(f"Forward plus backward on {hardware['gpu'] or hardware['processor']}")
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
 
