@@ -68,9 +68,19 @@ def kl_to_uniform(alpha: Tensor) -> Tensor:
     return never_negative(h(alpha).sum(-1) - h(strength) + spread + constant)
 
 
+def weighted_kl(alpha: Tensor, kl_weight: Tensor) -> Tensor:
+    """A weight of 0 skips the term, whatever `alpha` holds."""
+    return kl_weight * kl_to_uniform(torch.where(kl_weight == 0, 1.0, alpha))
+
+
 def kl_penalty(alpha: Tensor, one_hot: Tensor, kl_weight: Tensor, mask_target: bool) -> Tensor:
-    skipped = (kl_weight == 0) | (one_hot & mask_target)
-    return kl_weight * kl_to_uniform(torch.where(skipped, 1.0, alpha))
+    return weighted_kl(torch.where(one_hot & mask_target, 1.0, alpha), kl_weight)
+
+
+def squared_term(name: str, y: Tensor, p: Tensor, strength: Tensor) -> Tensor:
+    """The "brier" or the "mse" data term."""
+    brier = (y - p).square().sum(-1)
+    return brier if name == "brier" else brier + (p * (1 - p)).sum(-1) / (strength + 1)
 
 
 def dirichlet_kl(alpha: Tensor) -> tuple[Tensor]:
@@ -89,8 +99,7 @@ def _data_term(name: str, alpha: Tensor, one_hot: Tensor, gate: Tensor | None) -
     if name == "digamma":
         own, _ = split_at(one_hot, alpha)
         return log_loss(one_hot, p) + digamma_remainder(strength) - digamma_remainder(own)
-    brier = (one_hot.to(p.dtype) - p).square().sum(-1)
-    return brier if name == "brier" else brier + (p * (1 - p)).sum(-1) / (strength + 1)
+    return squared_term(name, one_hot.to(p.dtype), p, strength)
 
 
 def evidential_loss(

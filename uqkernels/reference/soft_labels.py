@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .dirichlet import concentration_of, gated, kl_to_uniform, normalized
+from .dirichlet import concentration_of, gated, normalized, squared_term, weighted_kl
 from .mixture import head_concentrations
 from .rows import Labels, blank, blank_optional, member_weights, mix, nan_unless, split_at
 from .special import digamma_remainder, never_negative
@@ -44,8 +44,7 @@ def _cross_entropy(y: Tensor, p: Tensor) -> Tensor:
 
 
 def _penalty(alpha: Tensor, y: Tensor, complement: Tensor, kl_weight: Tensor, mask_target: bool) -> Tensor:
-    seen = y + complement * alpha if mask_target else alpha
-    return kl_weight * kl_to_uniform(torch.where(kl_weight == 0, 1.0, seen))
+    return weighted_kl(y + complement * alpha if mask_target else alpha, kl_weight)
 
 
 def _data_term(name: str, alpha: Tensor, y: Tensor, gate: Tensor | None) -> Tensor:
@@ -55,8 +54,7 @@ def _data_term(name: str, alpha: Tensor, y: Tensor, gate: Tensor | None) -> Tens
     if name == "digamma":
         remainders = digamma_remainder(strength) - digamma_remainder(alpha)
         return never_negative(_cross_entropy(y, p) + (y * remainders).sum(-1))
-    brier = (y - p).square().sum(-1)
-    return brier if name == "brier" else brier + (p * (1 - p) / (strength + 1)).sum(-1)
+    return squared_term(name, y, p, strength.squeeze(-1))
 
 
 def soft_evidential_loss(
