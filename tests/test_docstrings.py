@@ -41,7 +41,7 @@ def entries(doc, section):
 def gaps(value, needs_example=True):
     """What the docstring of a function, a method or a class lacks."""
     doc = inspect.cleandoc(value.__doc__ or "") if inspect.isclass(value) else inspect.getdoc(value) or ""
-    has_own_arguments = not inspect.isclass(value) or value.__init__ is not object.__init__
+    has_own_arguments = not inspect.isclass(value) or inspect.isfunction(value.__init__)
     signature = inspect.signature(value) if has_own_arguments else inspect.Signature()
     names, described = signature.parameters.keys() - {"self"}, entries(doc, "Args")
     if dataclasses.is_dataclass(value):

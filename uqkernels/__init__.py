@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from . import _aliases
+from ._warnings import UsageWarning
 from .ops.dirichlet import dirichlet_kl, dirichlet_uncertainty, evidential_loss
 from .ops.fisher import fisher8_loss, fisher_precondition, gaussian_nll
 from .ops.jsd import entropy, js_divergence, kl_divergence, uncertainty_decomposition
@@ -24,6 +25,7 @@ __all__ = [
     "LinearLogits",
     "TokenScores",
     "TopK",
+    "UsageWarning",
     "active_backend",
     "dirichlet_kl",
     "dirichlet_uncertainty",
