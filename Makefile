@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES = $(shell find csrc tests/cuda/shim tests/install -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo doctor test test-install stress lint format bench bench-lm accuracy roofline gpu-check gpu-report build build-cpu clean
+.PHONY: demo doctor test test-install stress lint format docs bench bench-lm accuracy roofline gpu-check gpu-report build build-cpu clean
 
 demo: build-cpu
 	$(BIN)/python -m uqkernels demo
@@ -35,6 +35,10 @@ lint: .venv/has-test .venv/has-lint
 format: .venv/has-lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+# The manual, into build/site/. A dead link or anchor fails it.
+docs: .venv/has-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: build-cpu .venv/has-bench bench-lm
 	$(BIN)/python -m bench.run --out bench/results/cpu.json
