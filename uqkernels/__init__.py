@@ -9,7 +9,8 @@ from .ops.dirichlet import dirichlet_kl, dirichlet_uncertainty, evidential_loss
 from .ops.fisher import fisher8_loss, fisher_precondition, gaussian_nll
 from .ops.jsd import entropy, js_divergence, kl_divergence, uncertainty_decomposition
 from .ops.mixture import fisher_proxy, mixture_loss, mixture_target_kl, mixture_uncertainty
-from .ops.results import Decomposition, EvidentialUncertainty, TokenScores
+from .ops.regression import gaussian_decomposition
+from .ops.results import Decomposition, EvidentialUncertainty, GaussianDecomposition, TokenScores
 from .ops.scores import token_scores
 from .ops.top_k import TopK
 from .runtime.backends.selection import active_backend, use_backend
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Decomposition",
     "EvidentialUncertainty",
+    "GaussianDecomposition",
     "LinearLogits",
     "TokenScores",
     "TopK",
@@ -35,6 +37,7 @@ __all__ = [
     "fisher_precondition",
     "fisher_proxy",
     "fit",
+    "gaussian_decomposition",
     "gaussian_nll",
     "js_divergence",
     "kl_divergence",

@@ -68,6 +68,29 @@ class Decomposition:
 
 
 @dataclass(frozen=True, eq=False)
+class GaussianDecomposition:
+    """A regression's prediction and its uncertainty, which is in variances. Each field is `[...]`.
+
+    Attributes:
+        mean: the prediction.
+        total: the variance of the target around it; `aleatoric + epistemic`.
+        aleatoric: the expected variance of the noise.
+        epistemic: the variance of the predicted mean itself.
+
+    Example:
+        >>> import torch, uqkernels
+        >>> result = uqkernels.gaussian_decomposition(torch.tensor([1.0, 3.0]), torch.zeros(2), member_dim=0)
+        >>> result.mean, result.total.sqrt()
+        (tensor(2.), tensor(1.4142))
+    """
+
+    mean: Tensor
+    total: Tensor
+    aleatoric: Tensor
+    epistemic: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class TokenScores:
     """What a softmax p of the tempered logits z says about each row, in nats.
 
@@ -110,5 +133,5 @@ if TYPE_CHECKING:
 else:
     EvidentialUncertaintyWithProbs, DecompositionWithProbs = EvidentialUncertainty, Decomposition
 
-for _result in (EvidentialUncertainty, Decomposition, TokenScores):
+for _result in (EvidentialUncertainty, Decomposition, GaussianDecomposition, TokenScores):
     torch.export.register_dataclass(_result, serialized_type_name=f"uqkernels.{_result.__name__}")
