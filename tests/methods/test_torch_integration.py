@@ -199,7 +199,8 @@ def test_a_copy_made_in_mid_epoch_trains_on_alike_and_apart(name, clone):
     model(*batch_for(name, seed=1)).loss.backward()
     twin = clone(model)
     assert_identical(finish_epoch(twin), finish_epoch(model))
-    addresses = [{x.data_ptr() for x in each.state_dict().values()} for each in (model, twin)]
+    states = model.state_dict(), twin.state_dict()
+    addresses = [{x.data_ptr() for x in state.values()} for state in states]
     assert not set.intersection(*addresses)
 
 

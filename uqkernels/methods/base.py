@@ -1,10 +1,11 @@
 """The interface that every method shares, and the small tools for implementing it."""
 
+import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from numbers import Real
 from typing import Any, ClassVar, Literal
 
@@ -13,14 +14,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from .._state import KeepsSettings
+from .._warnings import warn
 from ..runtime.checks import check_choice
 from . import ranks
-
-# Batches of (x, target, ...), each passed to a method as `model(*batch)`.
-Loader = Iterable[Sequence[Any]]
+from .batches import Loader as Loader
+from .batches import batches_on as batches_on
+from .batches import is_array, leaves
+from .batches import map_nested as map_nested
+from .batches import to_device as to_device
 
 Recipe = Literal["recommended", "paper"]
 IGNORE_INDEX = -100
+
+# The settings are padded to a multiple of this, so that state_dicts under other settings keep their shapes.
+_JSON_BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class MethodOutput:
 torch.export.register_dataclass(MethodOutput, serialized_type_name="uqkernels.MethodOutput")
 
 
-class Method(nn.Module):
+class Method(KeepsSettings):
     """A model that knows its own loss, optimiser and work between epochs.
 
     A training loop calls `prepare` once, `model(x, target).loss` for each batch, and `end_epoch` after each
@@ -68,9 +76,13 @@ class Method(nn.Module):
         2
     """
 
-    #: Stored in the state_dict. A subclass raises it when its keys change, and converts older ones on load.
-    FORMAT_VERSION: ClassVar[int] = 1
+    #: Stored in the state_dict. A subclass raises it when its keys change, and overrides `_upgrade`.
+    FORMAT_VERSION: ClassVar[int] = 2
     format_version: Tensor
+
+    # The state_dict's key for the settings, which are JSON in a tensor of bytes. It is made at each save, and
+    # is an attribute only for the tools that look up every key.
+    settings_json = None
 
     #: The ranks that share each batch; see docs/distributed.md. `fit` takes it from DDP for the run.
     process_group: ranks.Group = None
@@ -151,18 +163,66 @@ class Method(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "process_group"}
 
     def _batches(self, loader: Loader, name: str) -> Iterator[Sequence[Any]]:
-        return batches_on(self.device, loader, name, self.process_group)
+        for x, *rest in batches_on(self.device, loader, name, self.process_group):
+            yield self._inputs(x), *rest
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kw: Any) -> None:
+    def _inputs(self, x: Any) -> Any:
+        """`x` with arrays as tensors, and float64 as the model's dtype unless the backbone holds float64."""
+        if isinstance(x, Tensor) and x.dtype != torch.float64:
+            return x
+        if leaves(x, is_array):
+            x = map_nested(lambda array: to_device(array, self.device), x, is_array)
+        if not any(leaf.dtype == torch.float64 for leaf in leaves(x)):
+            return x
+        reader = getattr(self, "backbone", self)
+        held = chain(reader.parameters(), reader.buffers()) if isinstance(reader, nn.Module) else ()
+        dtypes = [tensor.dtype for tensor in chain(held, self.parameters()) if tensor.is_floating_point()]
+        if not dtypes or torch.float64 in dtypes:
+            return x
+        return map_nested(lambda y: y.to(dtypes[0]) if y.dtype == torch.float64 else y, x, torch.is_tensor)
+
+    def _upgrade(self, state: dict[str, Any], version: int) -> None:
+        """Converts, in place, a state_dict of an earlier format. Its keys are relative to this method."""
+
+    def _write_settings(self, state_dict: Any, prefix: str) -> None:
+        """In a tensor, since safetensors keeps nothing else."""
+        text = json.dumps({"settings": self._compared_settings()}).encode()
+        text += b" " * (-len(text) % _JSON_BLOCK)
+        state_dict[f"{prefix}settings_json"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        # The buffer of a model from an old pickle still has the old number.
+        state_dict[f"{prefix}format_version"] = torch.full_like(self.format_version, self.FORMAT_VERSION)
+
+    def _read_settings(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> Mapping[str, Any]:
+        """Also brings `state_dict`, which is torch's own copy, up to the present format."""
+        saved = _decoded(state_dict.pop(f"{prefix}settings_json", None))
         key = f"{prefix}format_version"
-        if key in state_dict:
-            if int(state_dict[key]) > self.FORMAT_VERSION:
+        if key in state_dict and not state_dict[key].is_meta:
+            version = round(float(state_dict[key]))
+            if version > self.FORMAT_VERSION:
                 raise ValueError(
-                    f"state_dict has {type(self).__name__} format {int(state_dict[key])}, but this "
+                    f"state_dict has {type(self).__name__} format {version}, but this "
                     f"uqkernels reads formats up to {self.FORMAT_VERSION}; upgrade uqkernels"
                 )
             state_dict[key] = torch.full_like(state_dict[key], self.FORMAT_VERSION)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kw)
+            if version < self.FORMAT_VERSION:
+                names = [name for name in state_dict if name.startswith(prefix)]
+                own = {name.removeprefix(prefix): state_dict.pop(name) for name in names}
+                self._upgrade(own, version)
+                state_dict.update({prefix + name: value for name, value in own.items()})
+        return saved.get("settings", {})
+
+
+def _decoded(text: Tensor | None) -> dict[str, Any]:
+    if text is None or text.is_meta:
+        return {}
+    try:
+        return dict(json.loads(bytes(round(byte) for byte in text.tolist())))
+    except (ValueError, TypeError, OverflowError):
+        warn(
+            "state_dict's settings_json cannot be read, so its settings were not compared. When you average "
+            "or convert state_dicts, copy that entry as it is."
+        )
+        return {}
 
 
 def row_mean(rows: Tensor) -> Tensor:
@@ -186,37 +246,6 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for submodule in training:
             submodule.training = True
-
-
-def map_nested(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
-    """`value` with `function` applied to the leaves inside its tuples, lists and mappings."""
-    if is_leaf(value):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_nested(function, item, is_leaf) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [map_nested(function, item, is_leaf) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return value
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    return map_nested(lambda leaf: leaf.to(device), value, lambda item: hasattr(item, "to"))
-
-
-def batches_on(
-    device: torch.device, loader: Loader, name: str, group: ranks.Group = None
-) -> Iterator[Sequence[Any]]:
-    """The batches of the loader called `name`, checked and moved to `device`. Some rank must have one."""
-    batches = iter(loader)
-    first = list(islice(batches, 1))
-    if not ranks.count(bool(first), device, group):
-        raise ValueError(f"{name} yielded no batches; it must be non-empty and iterable more than once")
-    for batch in chain(first, batches):
-        if not isinstance(batch, tuple | list) or len(batch) < 2:
-            size = f" of length {len(batch)}" if isinstance(batch, tuple | list) else ""
-            raise TypeError(f"{name} must yield (x, target) batches, got a {type(batch).__name__}{size}")
-        yield to_device(batch, device)
 
 
 def checked_features(features: object, feature_dim: int, maps: bool = False) -> Tensor:

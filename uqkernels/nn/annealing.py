@@ -1,12 +1,13 @@
 """A schedule for the weight of the KL term."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from .._state import KeepsSettings
 from ..runtime.checks import integer, number
 
 
-class KLAnnealing(nn.Module):
+class KLAnnealing(KeepsSettings):
     """A weight that rises linearly from 0 to `cap` over `steps` calls of `step`, and stays there.
 
         weight = cap · min(position / steps, 1)

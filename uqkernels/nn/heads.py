@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
+from .._state import KeepsSettings
 from ..ops.common import Activation
 from ..ops.dirichlet import dirichlet_uncertainty, evidential_loss
 from ..ops.mixture import mixture_loss, mixture_uncertainty
@@ -13,7 +14,8 @@ from ..ops.results import EvidentialUncertainty, EvidentialUncertaintyWithProbs
 from ..runtime.checks import check_axis, check_tensor, integer, number
 
 
-class _Head(nn.Module):
+class _Head(KeepsSettings):
+    _UNCOMPARED = ("dim",)
     center = False  # of a head that was pickled before there was such a setting
 
     def __init__(

@@ -141,8 +141,8 @@ def test_a_non_finite_gradient_stops_too():
 
 
 def test_a_newer_state_dict_is_refused():
-    with pytest.raises(ValueError, match="format 2"):
-        Softmax().load_state_dict({**Softmax().state_dict(), "format_version": torch.tensor(2)})
+    with pytest.raises(ValueError, match="format 3"):
+        Softmax().load_state_dict({**Softmax().state_dict(), "format_version": torch.tensor(3)})
 
 
 def test_a_missing_extra_is_named(monkeypatch):

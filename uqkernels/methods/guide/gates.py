@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -91,6 +91,13 @@ class ClassGates(nn.Module):
         self.averages += weight * (sums / counts.clamp(min=1) - self.averages)
         self.observed |= counts > 0
         self.pending.zero_()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The sums of an interrupted epoch do not belong to the loaded model."""
+        if f"{prefix}averages" in state_dict:
+            with torch.inference_mode(False):
+                self.pending = torch.zeros_like(self.pending)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ClassGates":
         """`pending` follows the buffers to their device, and keeps its dtype."""

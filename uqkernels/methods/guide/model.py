@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -127,6 +127,7 @@ class GUIDE(Method):
 
     class_counts: Tensor
     tau: Tensor
+    _UNCOMPARED = ("class_counts",)  # it is loaded with the weights
 
     def __init__(
         self,
@@ -318,6 +319,16 @@ class GUIDE(Method):
 
         return LambdaLR(optimizer, factor)
 
+    def _arguments(self) -> dict[str, Any]:
+        gates = self.gates
+        return super()._arguments() | {
+            "num_experts": len(self.heads),
+            "gate_policy": gates.policy or "decomposed",  # without level 2 it has no effect
+            "gate_range": [float(end) for end in gates.gate_range],
+            "momentum": float(gates.momentum),
+            "scale": float(cast(CosineHead, self.heads[0]).scale),
+        }
+
     def _slow_step_data(self, val_loader: Loader | None) -> Loader | None:
         if not self.levels >= {2, 3}:
             return None
@@ -332,7 +343,7 @@ class GUIDE(Method):
 
         Gating is linear, so it can follow the pooling: a second pass then costs only the heads.
         """
-        h = checked_features(self.backbone(x), self.feature_dim, maps=True)
+        h = checked_features(self.backbone(self._inputs(x)), self.feature_dim, maps=True)
         refined = [refiner(h) for refiner in self.refiners]
         if refined[0].shape != h.shape:
             raise ValueError(f"refine must keep the shape {list(h.shape)}, got {list(refined[0].shape)}")
