@@ -97,7 +97,9 @@ def test_several_ids_in_absent_classes_and_invalid_rows():
     assert_close(gradient[:2], torch.tensor([[-0.5, 0, 0.5], [0, 0, 0]]))
 
 
-@pytest.mark.parametrize(("classes", "k"), [(5, 5), (300, 1), (1000, 7), (9001, 64), (16_384, 100)])
+@pytest.mark.parametrize(
+    ("classes", "k"), [(5, 5), (300, 1), (1000, 7), (9001, 64), (16_384, 100), (9001, 20)]
+)
 @pytest.mark.parametrize("dim", [0, 1])
 def test_the_top_k_breaks_ties_to_the_lower_id(classes, k, dim):
     z = logits(4, classes).mul(2).round().bfloat16()

@@ -10,6 +10,7 @@ import uqkernels as uq
 from tests.support import bounds
 from tests.support.calls import logits, outputs_and_gradient
 from tests.support.cases import assert_within
+from uqkernels.ops.gather import gather_beside
 
 DIVERGENCES = {
     "forward": uq.kl_divergence,
@@ -121,6 +122,17 @@ def test_compile_and_export_where_a_faulty_row_is_nan():
     for traced in (compiled, torch.export.export(Distillation(), (top, z)).module()):
         assert_close(outputs_and_gradient(lambda z, traced=traced: traced(top, z), z), wanted)
         assert traced(repeated, z).isnan().tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("fill", [None, -5.0])
+def test_gathering_beside_an_op_has_the_derivatives_of_plain_pytorch(fill):
+    def scores(z):
+        picked, rest = gather_beside(z, 1, torch.tensor([[0, 2], [3, 1]]), fill)
+        return picked.square().sum(1) * uq.entropy(rest)
+
+    z = logits(2, 5).double().requires_grad_()
+    assert torch.autograd.gradcheck(scores, z, check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(scores, z)
 
 
 LOG_PROBS, IDS = torch.full((2, 2), -1.0), torch.tensor([[0, 1], [2, 3]])

@@ -14,9 +14,10 @@ from ..runtime.registration import register
 from ..scaling.chunked import check_classes_last, map_rows, row_function
 from ..scaling.linear_logits import LinearLogits
 from .common import LOGITS, SOFTMAX_STATS, TEMPERATURE, per_row
+from .gather import gather_beside
 from .results import TokenScores
 
-_BLOCK = 64  # classes whose maximum stands for them all in the search for the top k
+_BLOCKS = (64, 8)  # classes whose maximum stands for them all, in each round of the search for the top k
 
 TOKEN_SCORES = register(
     Op(
@@ -154,7 +155,8 @@ def _with_several_ids(
         logits = widened(logits)  # the two parts' gradients cancel, and must meet before they are rounded
     target, classes = target.long(), logits.shape[dim]
     index, is_ignored = target.clamp(0, classes - 1), target == ignore_index
-    picked = widened(logits.gather(dim, index))
+    picked, logits = gather_beside(logits, dim, index)
+    picked = widened(picked)
     # An id out of range comes first, so that the kernel deals with it as with any other.
     rank = picked.detach().masked_fill(index != target, math.inf).masked_fill(is_ignored, -math.inf)
     place = rank.argmax(dim, keepdim=True)
@@ -202,14 +204,16 @@ def _largest(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     The k largest lie in the k blocks with the largest maxima, or past the last whole block.
     """
-    classes, ids = x.shape[-1], None
-    if classes > 2 * k * _BLOCK:
-        end = classes // _BLOCK * _BLOCK
-        maxima = x[..., :end].unflatten(-1, (end // _BLOCK, _BLOCK)).amax(-1)
-        blocks = _places_of_largest(maxima, k)
-        ids = (blocks.unsqueeze(-1) * _BLOCK + torch.arange(_BLOCK, device=x.device)).flatten(-2)
-        ids = torch.cat([ids, torch.arange(end, classes, device=x.device).expand(*x.shape[:-1], -1)], -1)
-        x = x.gather(-1, ids)
+    ids = None
+    for size in _BLOCKS:
+        count = x.shape[-1]
+        if count <= 4 * k * size:
+            continue
+        end = count // size * size
+        blocks = _places_of_largest(x[..., :end].unflatten(-1, (end // size, size)).amax(-1), k)
+        kept = (blocks.unsqueeze(-1) * size + torch.arange(size, device=x.device)).flatten(-2)
+        kept = torch.cat([kept, torch.arange(end, count, device=x.device).expand(*x.shape[:-1], -1)], -1)
+        x, ids = x.gather(-1, kept), kept if ids is None else ids.gather(-1, kept)
     places = _places_of_largest(x, k)
     values, order = x.gather(-1, places).sort(dim=-1, descending=True, stable=True)
     places = places.gather(-1, order)
@@ -218,7 +222,10 @@ def _largest(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _places_of_largest(x: Tensor, k: int) -> Tensor:
     """In rising order: all above the kth largest value, and the first that equal it. Cheaper than a sort."""
-    count, kth = x.shape[-1], x.topk(k).values[..., -1:]
-    earliness = torch.arange(count, 0, -1, dtype=torch.int32, device=x.device)
-    rank = (earliness * (x == kth)).masked_fill(x > kth, count + 1)
-    return rank.topk(k, sorted=False).indices.sort().values
+    largest = x.topk(k, sorted=False).values
+    kth = largest.amin(-1, keepdim=True)
+    is_tied, ties_wanted = x == kth, (largest == kth).sum(-1, keepdim=True)
+    is_chosen = (x > kth) | (is_tied & (is_tied.cumsum(-1) <= ties_wanted))
+    slot = is_chosen.cumsum(-1) * is_chosen  # slot 0 takes all the others
+    places = torch.arange(x.shape[-1], device=x.device).expand_as(slot)
+    return slot.new_zeros(*x.shape[:-1], k + 1).scatter(-1, slot, places)[..., 1:]

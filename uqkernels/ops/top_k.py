@@ -12,6 +12,7 @@ from ..runtime.declaration import OPS, Inputs, Op, Options
 from ..runtime.dispatch import can_read, run
 from ..scaling.chunked import check_classes_last, count_rows, map_rows, row_function
 from ..scaling.linear_logits import LinearLogits
+from .gather import gather_beside
 from .scores import TOKEN_SCORES, check_ids, constant, widened
 
 _MOST_MASS = 1.1  # rounding log-probabilities to bfloat16 adds less than this to a sum of 1
@@ -177,15 +178,17 @@ def group_logits(
 
     The others are summed apart: 1 minus the K probabilities would lose all of a small remainder.
     """
-    picked, divisor = widened(logits.gather(dim, ids)), constant(temperature)
-    origin = picked.detach().amax(dim, keepdim=True)
+    divisor = constant(temperature)
     if ids.shape[dim] >= logits.shape[dim]:
-        return (picked - origin) / divisor
+        picked = widened(logits.gather(dim, ids))
+        return (picked - picked.detach().amax(dim, keepdim=True)) / divisor
     # With -inf in their places, a row that has no other class would be an invalid one.
     lowest = torch.finfo(logits.dtype).min
+    picked, others = gather_beside(logits, dim, ids, lowest)
+    picked = widened(picked)
     target = None if mask is None else mask.long() - 1  # only to have the masked rows ignored
-    outputs = run(TOKEN_SCORES, (logits.scatter(dim, ids, lowest), temperature, target), (dim, -1))
+    outputs = run(TOKEN_SCORES, (others, temperature, target), (dim, -1))
     rest_max, log_sum = outputs[-2].unsqueeze(dim), outputs[-1].unsqueeze(dim)
-    origin = torch.maximum(origin, rest_max)
+    origin = torch.maximum(picked.detach().amax(dim, keepdim=True), rest_max)
     rest = ((rest_max - origin) / divisor + log_sum).masked_fill(rest_max == lowest, -math.inf)
     return torch.cat([(picked - origin) / divisor, rest], dim)

@@ -58,6 +58,12 @@ def run(op: Op, inputs: tuple[Any, ...], options: Options) -> Sequence[Tensor]:
     return getattr(torch.ops.uqkernels, op.name)(*tensors, *positional, tagged, **keywords)[1:]
 
 
+def is_eager(x: Tensor) -> bool:
+    """Whether it is an ordinary tensor, which nothing traces or transforms."""
+    traced = is_compiling() or dispatch_mode_count() or jit_is_tracing()
+    return not (traced or functorch_is_active() or forward_ad_is_active() or _is_wrapper(x))
+
+
 def can_read(x: Tensor) -> bool:
     """Whether its values can be looked at, without waiting for a device or breaking a trace."""
     traced = is_compiling() or dispatch_mode_count() or jit_is_tracing() or functorch_is_active()
