@@ -31,7 +31,7 @@ SHAPES = {  # tokens, width, classes; the cheapest first
 }
 DTYPES = {"cpu": ("float32", "bfloat16"), "cuda": ("bfloat16",), "tiny": ("float32",)}
 TORCH_CHUNKS = {"cpu": (256, 512, 1024), "cuda": (1024, 2048, 4096)}
-_REPEAT_SECONDS = 2.0  # a step is repeated, up to five times, until it has had this long
+_SHORT_SECONDS, _TURNS = 4.0, 3  # a shorter step takes that many turns with the bare matmuls
 _SKIP_SECONDS = 20.0  # a peer is skipped if its time at the first shape foretells more
 
 
@@ -157,22 +157,29 @@ def _step(loss: Loss, b: Batch) -> Tensor:
     return value.detach()
 
 
-def _measure(step: Callable[[], object], device: str) -> dict[str, float]:
-    """The best time, and the peak memory of the first run."""
-    seconds, results = [], []
+def _seconds(step: Callable[[], object], device: str) -> float:
+    start = time.perf_counter()
+    step()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
 
-    def timed() -> None:
-        start = time.perf_counter()
-        result = step()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-        results.append(result.item() if isinstance(result, Tensor) else None)
 
-    peak = measure.peak_bytes(timed, device)
-    while sum(seconds) < _REPEAT_SECONDS and len(seconds) < 5:
-        timed()
-    return {"seconds": min(seconds), "peak_bytes": peak, "loss": results[0]}
+def _measure(step: Callable[[], object], bare: Callable[[], object] | None, device: str) -> dict:
+    """The first run gives the peak memory. A short step then takes turns with the bare matmuls."""
+    record: dict = {}
+
+    def first_run() -> None:
+        record["seconds"] = _seconds(lambda: record.update(loss=step()), device)
+
+    record["peak_bytes"] = measure.peak_bytes(first_run, device)
+    record["loss"] = None if bare is None else record["loss"].item()
+    if bare is None:
+        record["seconds"] = _seconds(step, device)
+    elif record["seconds"] < _SHORT_SECONDS:
+        turns = [(_seconds(step, device), _seconds(bare, device)) for _ in range(_TURNS)]
+        record["seconds"], record["bare_seconds"] = map(min, zip(*turns, strict=True))
+    return record
 
 
 def _contenders(options: argparse.Namespace) -> Iterator[tuple[str, str, Loss | None]]:
@@ -186,13 +193,14 @@ def _contenders(options: argparse.Namespace) -> Iterator[tuple[str, str, Loss | 
 
 
 def _record(loss: Loss | None, name: str, batch: Batch, device: str) -> dict:
-    step = partial(bare_matmuls, batch) if loss is None else partial(_step, loss, batch)
+    bare = partial(bare_matmuls, batch)
+    step = bare if loss is None else partial(_step, loss, batch)
     try:
         if device == "cuda" or "compiled" in name:
             step()
         elif loss is not None:  # imports and other first-call costs
             _step(loss, Batch.draw(SHAPES["tiny"][0], str(batch.hidden.dtype).split(".")[1], device))
-        return _measure(step, device)
+        return _measure(step, None if loss is None else bare, device)
     except Exception as error:
         if name == OURS:
             raise

@@ -37,7 +37,7 @@ def markdown(results: dict) -> str:
             continue
         text = x.get("note", "")
         if "seconds" in x:
-            ratio = x["seconds"] / bare[_column(x)]
+            ratio = x["seconds"] / x.get("bare_seconds", bare[_column(x)])
             misses = on_gpu and x["name"] == OURS and ratio > GPU_TARGET * MATMULS[x["op"]] / 3
             text = f"{f'**{ratio:.2f}**' if misses else f'{ratio:.2f}'}, {_megabytes(x['peak_bytes'])}"
         cells.setdefault((x["op"], x["name"]), {})[_column(x)] = text
