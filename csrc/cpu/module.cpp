@@ -46,19 +46,22 @@ void select_instruction_set(const std::string& name) {
 }
 
 // Faulting in a large fresh output 4 KB at a time takes longer than computing it.
-void ask_for_huge_pages([[maybe_unused]] const Call& call) {
+void ask_for_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+void prepare_outputs(const Call& call) {
   for (int operand = 0; operand < kOperands; ++operand) {
     const View& view = call.operands[operand];
     if (!view.in_memory() || !call.writes(operand)) continue;
     int64_t bytes = (call.members - 1) * view.member + (call.classes - 1) * view.klass;
     for (int axis = 0; axis < kRowAxes; ++axis) bytes += (call.rows[axis] - 1) * view.row[axis];
-    const auto address = reinterpret_cast<uintptr_t>(view.data);
-    const uintptr_t begin = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
-    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+    ask_for_huge_pages(reinterpret_cast<uintptr_t>(view.data), bytes);
   }
-#endif
 }
 
 struct Kernel : Binding {
@@ -68,7 +71,7 @@ struct Kernel : Binding {
   bool run(const py::list& values, int threads) const {
     const Call bound = bind(values);
     const py::gil_scoped_release release;
-    ask_for_huge_pages(bound);
+    prepare_outputs(bound);
     const Status status = selected.load()->launch(op, bound, threads);
     if (status == Status::kOutOfMemory) throw std::bad_alloc();
     return status == Status::kBadLabel;
@@ -83,6 +86,7 @@ PYBIND11_MODULE(_cpu, module) {
   const char* wanted = std::getenv("UQKERNELS_CPU_ISA");
   select_instruction_set(wanted && *wanted ? wanted : supported().front().name);
   define_kernel<Kernel>(module).def("run", &Kernel::run);
+  module.def("ask_for_huge_pages", ask_for_huge_pages);
   module.def("instruction_set", [] { return selected.load()->name; });
   module.def("select_instruction_set", select_instruction_set);
   module.def("instruction_sets", [] {

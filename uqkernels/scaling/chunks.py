@@ -1,15 +1,16 @@
 """The loop over chunks of rows: make a chunk's logits, run an op on them, and take their gradient back."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime.autograd import Upstream
+from ..runtime.backends.native import CpuBackend
 from ..runtime.backends.reference import vector_jacobian_product
-from ..runtime.backends.selection import use_backend
+from ..runtime.backends.selection import requested, resolve, use_backend
 from ..runtime.declaration import OPS, Options
 from ..runtime.manual import ForwardPass
 from .projection import Projection, Projector, take_rows
@@ -19,6 +20,7 @@ CPU_BYTES = 512 << 20
 GPU_BYTES = 2 << 30
 CPU_MAX_ROWS = 512  # more only adds pages to fault in
 _ROW_MULTIPLE = 32
+_ROW_ALIGNMENT = 64  # bytes
 
 #: What can be chunked besides the ops: PyTorch code that treats each row alone, by name.
 ROW_FUNCTIONS: dict[str, Callable[..., Sequence[Tensor]]] = {}
@@ -74,6 +76,20 @@ def rows_per_chunk(job: Job, with_gradients: bool) -> int:
     return rows // _ROW_MULTIPLE * _ROW_MULTIPLE or max(rows, 1)
 
 
+def _ask_for_huge_pages(buffer: Tensor) -> None:
+    """A matmul's output is faulted in twice as fast, and a bfloat16 matmul misses the TLB less."""
+    if buffer.is_cpu and isinstance(backend := resolve(requested(), buffer.device), CpuBackend):
+        backend.ask_for_huge_pages(buffer)
+
+
+def _chunk_buffer(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Its rows are aligned at any number of classes, as the fastest matmuls and kernels of a GPU need."""
+    multiple, classes = _ROW_ALIGNMENT // dtype.itemsize, shape[-1]
+    buffer = torch.empty((*shape[:-1], classes + -classes % multiple), dtype=dtype, device=device)
+    _ask_for_huge_pages(buffer)
+    return buffer[..., :classes]
+
+
 class _Input:
     """An input that is stored: a tensor with rows, or a value that all rows share."""
 
@@ -107,8 +123,9 @@ class _Logits:
         self._projectors = [Projector(x, gradients) if isinstance(x, Projection) else None for x in members]
         self.requires_grad = any(x.requires_grad for x in members)
         shape = (len(members), chunk_rows, members[0].shape[-1])
-        self._logits = torch.empty(shape, dtype=common_dtype(members), device=members[0].device)
-        self._grad_logits = torch.empty_like(self._logits) if self.requires_grad else self._logits
+        new = partial(_chunk_buffer, shape, common_dtype(members), members[0].device)
+        self._logits = new()
+        self._grad_logits = new() if self.requires_grad else self._logits
 
     def _as_operand(self, buffer: Tensor, rows: slice) -> Tensor:
         chunk = buffer[:, : rows.stop - rows.start]
@@ -169,6 +186,8 @@ def run_chunks(job: Job, gradients: dict[Tensor, Tensor], upstream: Upstream | N
         torch.autocast(first.device.type, enabled=False),
         use_backend(job.backend),
     ):
+        for gradient in gradients.values():
+            _ask_for_huge_pages(gradient)
         sources = [
             _Logits(x, step, gradients) if members_of(x) else _Input(x, row_axes if rows else None, gradients)
             for x, rows in zip(job.inputs, job.per_row, strict=True)

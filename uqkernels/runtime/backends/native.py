@@ -66,6 +66,10 @@ class CpuBackend:
         run = bind(self.module, call).run
         return lambda values: run(values, torch.get_num_threads())
 
+    def ask_for_huge_pages(self, buffer: torch.Tensor) -> None:
+        """For a fresh, contiguous buffer. The kernels do this for their own outputs."""
+        self.module.ask_for_huge_pages(buffer.data_ptr(), buffer.nbytes)
+
 
 class CudaBackend:
     name = "cuda"
