@@ -1,11 +1,12 @@
 import math
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from uqkernels import metrics
+from uqkernels import UsageWarning, metrics, plot
 
 
 def test_auroc_is_the_share_of_ordered_pairs():
@@ -45,3 +46,41 @@ def test_fpr_uses_the_highest_threshold_that_keeps_enough_positives():
 def test_bad_input_is_named(metric, arguments, message):
     with pytest.raises(ValueError, match=message):
         metric(*arguments)
+
+
+SCORES = [0.9, 0.8, 0.2, 0.1]
+every_comparison = pytest.mark.parametrize(
+    "compare", [metrics.auroc, metrics.aupr, metrics.fpr_at_tpr, plot.score_histograms]
+)
+
+
+@pytest.fixture(autouse=True)
+def _no_figure(monkeypatch):
+    monkeypatch.setattr(plot.classification, "axes_or_new", lambda _: mock.Mock())
+
+
+@every_comparison
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ([1, 1, 0, 0], SCORES),
+        (SCORES, torch.tensor([[1.0], [1.0], [0.0], [0.0]])),
+        ([1, 1, -1, -1], [9, 8, 2, 1]),
+        (torch.eye(3).softmax(1), torch.arange(3)),
+    ],
+)
+def test_labels_beside_scores_are_told_the_right_call(compare, arguments):
+    with pytest.warns(UsageWarning, match=rf"looks like labels.*{compare.__name__}\(scores\[labels == 1\]"):
+        compare(*arguments)
+
+
+@every_comparison
+def test_boolean_labels_are_refused(compare):
+    for arguments in (([True, True, False, False], SCORES), (SCORES, torch.arange(4) < 2)):
+        with pytest.raises(TypeError, match="is boolean, as labels are"):
+            compare(*arguments)
+
+
+def test_saturated_and_binary_scores_are_scores():
+    assert metrics.auroc([1.0] * 4, SCORES) == 1
+    assert metrics.auroc([True, True, False], [False, False]) == pytest.approx(5 / 6)

@@ -23,7 +23,7 @@ def test_a_prior_weighs_the_classes_and_untested_ones_are_left_out():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: shot_accuracy([0], [0, 1], [3, 1]), "prediction has 1 entries"),
+        (lambda: shot_accuracy([0], [0, 1], [3, 1]), r"prediction has shape \[1\]"),
         (lambda: shot_accuracy([0], [2], [3, 1]), "target holds class 2"),
         (lambda: shot_accuracy([0], [0], [3, 1], prior=[1.0]), r"prior must have shape \[2\]"),
     ],
@@ -31,3 +31,9 @@ def test_a_prior_weighs_the_classes_and_untested_ones_are_left_out():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_maps_columns_and_void_labels():
+    target = np.array([[[0, 255], [1, 1]]], dtype=np.uint8)
+    report = shot_accuracy([[[[0, 9], [1, 0]]]], target, [500, 5], ignore_index=255)
+    assert (report.many, report.few) == (1, 0.5)

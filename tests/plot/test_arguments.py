@@ -24,7 +24,12 @@ GREY = logits(4, 6)
         (lambda ax: plot.regression_bands([1], [1], [-1], ax=ax), "std must not be negative"),
         (lambda ax: plot.regression_bands([1], [1], [1], levels=[95], ax=ax), "level must be between"),
         (lambda ax: plot.uncertainty_map(torch.ones(2, 4, 4), GREY, ax=ax), "image must be"),
-        (lambda ax: plot.uncertainty_map(GREY, GREY[None], ax=ax), "one image's map"),
+        (lambda ax: plot.uncertainty_map(GREY, GREY.expand(2, 4, 6), ax=ax), "one image's map"),
+        (lambda ax: plot.uncertainty_map(GREY, GREY, mask=GREY.T > 0, ax=ax), "mask has shape"),
+        (lambda ax: plot.uncertainty_map(GREY, GREY, vmin=1, vmax=1, ax=ax), "vmax must be .* above 1"),
+        (lambda ax: plot.uncertainty_map(GREY, GREY, vmin=0, log=True, ax=ax), "vmin must be .* above 0"),
+        (lambda ax: plot.interval_coverage([1], [0], [1], ax=ax), "std must be positive"),
+        (lambda ax: plot.regression_bands([1], [1], [1], calibration_scores=[1], ax=ax), "at least 19"),
         (lambda ax: plot.uncertainty_map(GREY, GREY.log(), ax=ax), "uncertainty holds .* NaN"),
     ],
 )

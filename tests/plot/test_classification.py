@@ -47,3 +47,10 @@ def test_risk_coverage_curves_share_axes(ax):
     assert_allclose([line.get_xydata() for line in ax.lines], [[[0.5, 0], [1, 0.5]], [[0.5, 1], [1, 0.5]]])
     assert legend(ax) == ["area 0.2500", "reversed, area 0.7500"]
     assert ax.get_ylim()[1] >= 1
+
+
+def test_maps_with_void_labels(ax):
+    probs, target = [[[[0.75, 0.0]], [[0.25, 1.0]]]], [[[0, 255]]]
+    plot.reliability_diagram(probs, target, dim=1, ignore_index=255, ax=ax)
+    plot.risk_coverage([[0.75, 1.0]], [[True, False]], mask=[[True, False]], ax=ax)
+    assert legend(ax) == ["ECE 0.250", "area 0.0000"]

@@ -2,6 +2,7 @@
 
 from .classification import RiskCoverage, brier, ece, nll, risk_coverage
 from .detection import aupr, auroc, fpr_at_tpr
+from .intervals import interval_half_width
 from .long_tail import ShotAccuracy, shot_accuracy
 from .regression import (
     interval_coverage,
@@ -20,6 +21,7 @@ __all__ = [
     "ece",
     "fpr_at_tpr",
     "interval_coverage",
+    "interval_half_width",
     "nll",
     "regression_ece",
     "regression_nll",

@@ -1,6 +1,7 @@
 """Turning a metric's arguments into checked arrays and tensors."""
 
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from numbers import Integral
 from types import ModuleType
 
@@ -15,27 +16,56 @@ Values = Tensor | ArrayLike
 Integers = Tensor | np.ndarray | Sequence[int]
 
 
-def _numbers(name: str, values: Values, kind: str) -> np.ndarray:
-    """Lists go through NumPy, because torch would round Python floats to float32."""
+def uncopied(name: str, values: Values, kind: str = "real numbers") -> Tensor | np.ndarray:
+    """A tensor or an array as it lies. Lists go through NumPy, because torch would round them to float32."""
+    if isinstance(values, Tensor):
+        if values.is_complex():
+            raise TypeError(f"{name} must hold {kind}, got {values.dtype}")
+        return values.detach()
     if values is None:
         hint = "; the ops return them only with return_probs=True" if name == "probs" else ""
         raise TypeError(f"{name} is None{hint}")
+    if is_dataclass(values):
+        raise TypeError(
+            f"{name} must hold {kind}, got a whole {type(values).__name__}; pass one of its fields"
+        )
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} is a masked array, whose hidden entries would count; pass a plain one")
     try:
-        array = np.array(values)
+        array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} does not form one array; join batches with torch.cat ({error})") from error
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold {kind}, got {type(values).__name__} of {array.dtype}")
-    return array.astype(np.float64 if array.dtype.kind == "f" else array.dtype.newbyteorder("="), copy=False)
+    return array
 
 
 def as_tensor(name: str, values: Values, kind: str = "real numbers") -> Tensor:
     """On the CPU."""
-    return (
-        values.detach().cpu()
-        if isinstance(values, Tensor)
-        else torch.from_numpy(_numbers(name, values, kind))
-    )
+    values = uncopied(name, values, kind)
+    if isinstance(values, Tensor):
+        return values.cpu()
+    dtype = np.float64 if values.dtype.kind == "f" else values.dtype.newbyteorder("=")
+    return torch.from_numpy(np.array(values, dtype))  # a copy: torch takes no reversed or read-only array
+
+
+def same_points(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether they differ only by axes of one entry after the first, as [N] and [N, 1] do."""
+
+    def essential(sizes: Sequence[int]) -> list[int]:
+        return [*(sizes[:1] or [1]), *(size for size in sizes[1:] if size != 1)]
+
+    return essential(shape) == essential(other)
+
+
+def as_mask(mask: Values, like: str, shape: Sequence[int]) -> Tensor:
+    """Booleans, or the integers 0 and 1, in the `shape` of the argument called `like`."""
+    valid = as_tensor("mask", mask)
+    if not same_points(valid.shape, shape):
+        raise ValueError(f"mask has shape {list(valid.shape)}, but {like} has shape {list(shape)}")
+    if valid.is_floating_point() or not torch.equal(valid.bool().long(), valid.long()):
+        raise TypeError(f"mask must be boolean, or integers that are 0 or 1, got {valid.dtype}")
+    return valid.bool().reshape(tuple(shape))
 
 
 def as_array(name: str, values: Values) -> NDArray[np.float64]:

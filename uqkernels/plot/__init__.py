@@ -6,10 +6,11 @@ and returns the axes.
 
 from .classification import reliability_diagram, risk_coverage, score_histograms
 from .images import uncertainty_map
-from .regression import regression_bands
+from .regression import interval_coverage, regression_bands
 from .text import tokens
 
 __all__ = [
+    "interval_coverage",
     "regression_bands",
     "reliability_diagram",
     "risk_coverage",

@@ -28,3 +28,8 @@ def finite_array(name: str, values: Values, *, log: bool = False) -> NDArray[np.
     if log and array.min() <= 0:
         raise ValueError(f"{name} must be positive with log=True, got {array.min():g}")
     return array
+
+
+def named(label: str | None, figure: str) -> str:
+    """A legend's entry."""
+    return figure if label is None else f"{label}, {figure}"

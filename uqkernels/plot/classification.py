@@ -6,22 +6,32 @@ import numpy as np
 
 from .. import metrics
 from ..metrics._inputs import Values, check_bins
-from ..metrics.classification import rows_and_labels
-from ._axes import axes_or_new, finite_array
+from ..metrics.classification import calibration_error, confidence_bins
+from ..metrics.detection import SPLIT_BY_LABEL, check_two_groups
+from ._axes import axes_or_new, finite_array, named
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
 def reliability_diagram(
-    probs: Values, target: Values, *, bins: int = 15, label: str | None = None, ax: "Axes | None" = None
+    probs: Values,
+    target: Values,
+    *,
+    bins: int = 15,
+    dim: int = -1,
+    ignore_index: int = -100,
+    label: str | None = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """Accuracy against mean confidence in each bin of `metrics.ece`; a dot's area grows with its inputs.
 
     Args:
-        probs: `[..., C]`, probabilities that sum to 1 over the last axis.
-        target: `[...]`, class indices.
+        probs: `[..., C]`, probabilities that sum to 1 over the classes.
+        target: `[...]`, class indices; it may keep the class axis, with one entry.
         bins: the number of equal bins of the confidence.
+        dim: the class axis of `probs`; 1 for maps `[B, C, H, W]`.
+        ignore_index: rows with this target are left out, whatever they hold.
         label: a name for the legend. Reuse `ax` to compare models.
         ax: where to draw; None makes a new pyplot figure.
 
@@ -34,16 +44,13 @@ def reliability_diagram(
         >>> ax.get_legend_handles_labels()[1]
         ['ours, ECE 0.250']
     """
-    error = metrics.ece(probs, target, bins=bins)
-    rows, labels = rows_and_labels(probs, target)
-    confidence, correct = rows.max(axis=1), rows.argmax(axis=1) == labels
-    _, bin_of_row, sizes = np.unique(np.ceil(confidence * bins), return_inverse=True, return_counts=True)
-    x, y = (np.bincount(bin_of_row, weights=values) / sizes for values in (confidence, correct))
+    occupied = confidence_bins(probs, target, bins, dim, ignore_index)
+    error, (shares, x, y) = calibration_error(*occupied), occupied.numpy()
 
     ax = axes_or_new(ax)
     ax.axline((0, 0), slope=1, color="0.6", linestyle="--", linewidth=1, zorder=1)
-    (line,) = ax.plot(x, y, linewidth=1.2, label=_named(label, f"ECE {error:.3f}"))
-    ax.scatter(x, y, s=10 + 400 * sizes / sizes.sum(), color=line.get_color(), alpha=0.7, clip_on=False)
+    (line,) = ax.plot(x, y, linewidth=1.2, label=named(label, f"ECE {error:.3f}"))
+    ax.scatter(x, y, s=10 + 400 * shares, color=line.get_color(), alpha=0.7, clip_on=False)
     ax.set(xlim=(0, 1.03), ylim=(-0.03, 1.03), xlabel="confidence", ylabel="accuracy")
     ax.legend(loc="upper left")
     return ax
@@ -81,6 +88,11 @@ def score_histograms(
         "in distribution": finite_array("in_distribution", in_distribution, log=log).ravel(),
         "out of distribution": finite_array("out_of_distribution", out_of_distribution, log=log).ravel(),
     }
+    check_two_groups(
+        f"score_histograms({SPLIT_BY_LABEL})",
+        in_distribution=in_distribution,
+        out_of_distribution=out_of_distribution,
+    )
     if log:
         groups = {name: np.log(scores) for name, scores in groups.items()}
     edges = np.histogram_bin_edges(np.concatenate(list(groups.values())), bins)
@@ -95,13 +107,19 @@ def score_histograms(
 
 
 def risk_coverage(
-    confidence: Values, correct: Values, *, label: str | None = None, ax: "Axes | None" = None
+    confidence: Values,
+    correct: Values,
+    *,
+    mask: Values | None = None,
+    label: str | None = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """The error rate among the most confident share of the inputs: the curve of `metrics.risk_coverage`.
 
     Args:
         confidence: `[...]`, any score that is higher where the prediction is more trusted.
         correct: `[...]`, bool; whether the prediction was right.
+        mask: `[...]`, bool; true where an input counts.
         label: a name for the legend. Reuse `ax` to compare scores.
         ax: where to draw; None makes a new pyplot figure.
 
@@ -113,13 +131,9 @@ def risk_coverage(
         >>> plot.risk_coverage([0.9, 0.1], [True, False]).get_legend_handles_labels()[1]
         ['area 0.2500']
     """
-    curve = metrics.risk_coverage(confidence, correct)
+    curve = metrics.risk_coverage(confidence, correct, mask=mask)
     ax = axes_or_new(ax)
-    ax.plot(curve.coverage, curve.risk, label=_named(label, f"area {curve.area:.4f}"))
+    ax.plot(curve.coverage, curve.risk, label=named(label, f"area {curve.area:.4f}"))
     ax.set(xlim=(0, 1), xlabel="coverage", ylabel="error rate")
     ax.legend(loc="upper left")
     return ax
-
-
-def _named(label: str | None, figure: str) -> str:
-    return figure if label is None else f"{label}, {figure}"

@@ -49,6 +49,8 @@ def tokens(
     values, width = finite_array("scores", scores), integer("width", width, least=1)
     if isinstance(tokens, str) or not all(isinstance(token, str) for token in tokens):
         raise TypeError("tokens must be a list of strings, such as [tokenizer.decode(i) for i in ids]")
+    if values.size == len(tokens) and len(tokens) in values.shape:  # [1, T] from a batch of one, or [T, 1]
+        values = values.ravel()
     if values.shape != (len(tokens),):
         raise ValueError(
             f"scores must have shape [{len(tokens)}], one for each token; got {list(values.shape)}"

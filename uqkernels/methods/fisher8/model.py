@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ...metrics.regression import interval_half_width
+from ...metrics.intervals import interval_half_width
 from ...ops.common import Normalize
 from ...ops.fisher import fisher8_loss, gaussian_nll
 from ...runtime.checks import check_choice
