@@ -12,12 +12,11 @@ from ..runtime.declaration import DIM, IGNORE_INDEX, Axes, Kind, Op, Operand, St
 from ..runtime.dispatch import run
 from ..runtime.registration import register
 from ..scaling.chunked import check_classes_last, map_rows, row_function
+from ..scaling.largest import largest
 from ..scaling.linear_logits import LinearLogits
 from .common import LOGITS, SOFTMAX_STATS, TEMPERATURE, per_row
 from .gather import gather_beside
 from .results import TokenScores
-
-_BLOCKS = (64, 8)  # classes whose maximum stands for them all, in each round of the search for the top k
 
 TOKEN_SCORES = register(
     Op(
@@ -190,42 +189,10 @@ def top_classes(
         return None, None
     if top_k > logits.shape[dim]:
         raise ValueError(f"top_k must be at most the {logits.shape[dim]} classes of logits, got {top_k}")
-    values, ids = (x.movedim(-1, dim) for x in _largest(logits.detach().movedim(dim, -1), top_k))
+    values, ids = (x.movedim(-1, dim) for x in largest(logits.detach().movedim(dim, -1), top_k))
     is_blank = entropy.isnan().unsqueeze(dim)
     values = (widened(values) / constant(temperature)).masked_fill(is_blank, math.nan)
     if target is not None:
         is_ignored = (target.long() == ignore_index).unsqueeze(dim)
         values, is_blank = values.masked_fill(is_ignored, 0.0), is_blank | is_ignored
     return values, ids.masked_fill(is_blank, 0)
-
-
-def _largest(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`torch.topk` with ties to the lower index, which that does not promise.
-
-    The k largest lie in the k blocks with the largest maxima, or past the last whole block.
-    """
-    ids = None
-    for size in _BLOCKS:
-        count = x.shape[-1]
-        if count <= 4 * k * size:
-            continue
-        end = count // size * size
-        blocks = _places_of_largest(x[..., :end].unflatten(-1, (end // size, size)).amax(-1), k)
-        kept = (blocks.unsqueeze(-1) * size + torch.arange(size, device=x.device)).flatten(-2)
-        kept = torch.cat([kept, torch.arange(end, count, device=x.device).expand(*x.shape[:-1], -1)], -1)
-        x, ids = x.gather(-1, kept), kept if ids is None else ids.gather(-1, kept)
-    places = _places_of_largest(x, k)
-    values, order = x.gather(-1, places).sort(dim=-1, descending=True, stable=True)
-    places = places.gather(-1, order)
-    return values, places if ids is None else ids.gather(-1, places)
-
-
-def _places_of_largest(x: Tensor, k: int) -> Tensor:
-    """In rising order: all above the kth largest value, and the first that equal it. Cheaper than a sort."""
-    largest = x.topk(k, sorted=False).values
-    kth = largest.amin(-1, keepdim=True)
-    is_tied, ties_wanted = x == kth, (largest == kth).sum(-1, keepdim=True)
-    is_chosen = (x > kth) | (is_tied & (is_tied.cumsum(-1) <= ties_wanted))
-    slot = is_chosen.cumsum(-1) * is_chosen  # slot 0 takes all the others
-    places = torch.arange(x.shape[-1], device=x.device).expand_as(slot)
-    return slot.new_zeros(*x.shape[:-1], k + 1).scatter(-1, slot, places)[..., 1:]

@@ -10,7 +10,7 @@ from .rows import Labels, blank, nan_unless
 from .special import never_negative
 
 
-def _log_softmax(logits: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+def log_softmax(logits: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
     """ln p, and ln Σ exp of the logits less the largest. That is log1p of the other classes' sum."""
     shifted = shifted_logits(logits, temperature)
     is_largest = shifted.argmax(-1, keepdim=True) == torch.arange(logits.shape[-1], device=logits.device)
@@ -18,7 +18,7 @@ def _log_softmax(logits: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
     return shifted - log_sum, log_sum.squeeze(-1)
 
 
-def _split_absent(log_p: Tensor) -> tuple[Tensor, Tensor]:
+def split_absent(log_p: Tensor) -> tuple[Tensor, Tensor]:
     """p, and ln p with 0 where that is -inf, so that their product and its gradients are 0 there."""
     return log_p.exp(), torch.where(log_p == -math.inf, 0.0, log_p)
 
@@ -30,8 +30,8 @@ def token_scores(
     labels = None if target is None else Labels.of(target, logits.shape[-1], ignore_index)
     if labels is not None:
         logits = nan_unless((labels.in_range | ~labels.counts).unsqueeze(-1), blank(labels.counts, logits))
-    log_p, log_sum = _log_softmax(logits, temperature)
-    p, finite_log_p = _split_absent(log_p)
+    log_p, log_sum = log_softmax(logits, temperature)
+    p, finite_log_p = split_absent(log_p)
     nan_if_invalid = 0.0 * log_sum.detach()
 
     log_prob = 0.0 * log_sum
@@ -61,10 +61,10 @@ def kl_divergence(
     counts = p_logits.new_ones(p_logits.shape[:-1], dtype=torch.bool) if mask is None else mask
     logits = blank(counts, torch.stack([p_logits, q_logits], -2))
     is_valid = logits.amax(-1, keepdim=True).isfinite().all(-2, keepdim=True)
-    log_both = _log_softmax(nan_unless(is_valid, logits), temperature)[0]
+    log_both = log_softmax(nan_unless(is_valid, logits), temperature)[0]
     is_absent = log_both == -math.inf
     is_infinite = (is_absent[..., 1, :] & ~is_absent[..., 0, :]).any(-1)
-    both, log_both = _split_absent(log_both)
+    both, log_both = split_absent(log_both)
     (p, q), (log_p, log_q) = both.unbind(-2), log_both.unbind(-2)
     # With t = ln(p / q), no term p t + q - p is negative. Where p is near q, q - p = p expm1(-t).
     t = log_p - log_q

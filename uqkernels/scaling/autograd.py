@@ -26,7 +26,7 @@ def apply(job: Job, traced: bool) -> list[Tensor]:
     """The job's outputs, with a node in autograd's graph if any of its tensors needs a gradient."""
     tensors: list[Tensor] = []
     numbers: list[float] = []
-    layout = _flatten(job, tensors, numbers)
+    layout = flatten_job(job, tensors, numbers)
     needs_grad = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
     # In float16 a gradient is lost to underflow unless it has the loss scale, which only backward knows.
     early = job.reduced and not any(x.dtype == torch.float16 for x in job.projections)
@@ -40,11 +40,11 @@ def apply(job: Job, traced: bool) -> list[Tensor]:
     return list(_Chunked.apply(layout, numbers, needs_grad, early, *tensors))
 
 
-def _flatten(value: Any, tensors: list[Tensor], numbers: list[float]) -> str:
+def flatten_job(value: Any, tensors: list[Tensor], numbers: list[float]) -> str:
     """A registered op takes only flat lists, so the job's structure goes into a string, in prefix order."""
     if isinstance(value, tuple):
         kind = "job" if isinstance(value, Job) else "projection" if isinstance(value, Projection) else "tuple"
-        return " ".join([f"{kind}:{len(value)}", *[_flatten(x, tensors, numbers) for x in value]])
+        return " ".join([f"{kind}:{len(value)}", *[flatten_job(x, tensors, numbers) for x in value]])
     if isinstance(value, Tensor):
         tensors.append(value)
         return "tensor"
@@ -63,11 +63,11 @@ def _unflatten(words: Iterator[str], tensors: Iterator[Tensor], numbers: Iterato
     return text if kind == "str" else next(tensors if kind == "tensor" else numbers)
 
 
-def _job(layout: str, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Job:
+def unflatten_job(layout: str, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Job:
     return _unflatten(iter(layout.split()), iter(tensors), iter(numbers))
 
 
-def _empty_gradients(job: Job, tensors: Sequence[Tensor], needs_grad: Sequence[bool]) -> dict[Tensor, Tensor]:
+def empty_gradients(job: Job, tensors: Sequence[Tensor], needs_grad: Sequence[bool]) -> dict[Tensor, Tensor]:
     """What the chunks add to is float32 at least; what each writes its own rows of has its tensor's dtype."""
     shared = {
         x for x, rows in zip(job.inputs, job.per_row, strict=True) if isinstance(x, Tensor) and not rows
@@ -92,12 +92,12 @@ def _run(
     """The gradients and the outputs."""
     # Detaching also tells apart the uses of a tensor that was passed twice.
     tensors = [x.detach().requires_grad_(need) for x, need in zip(tensors, needs_grad, strict=True)]
-    job = _job(layout, tensors, numbers)
-    gradients = _empty_gradients(job, tensors, needs_grad)
+    job = unflatten_job(layout, tensors, numbers)
+    gradients = empty_gradients(job, tensors, needs_grad)
     return list(gradients.values()), run_chunks(job, gradients, upstream)
 
 
-def _by_tensor(gradients: Sequence[Tensor], needs_grad: Sequence[bool]) -> list[Tensor | None]:
+def by_tensor(gradients: Sequence[Tensor], needs_grad: Sequence[bool]) -> list[Tensor | None]:
     """Autograd itself rounds each to its tensor's dtype."""
     found = iter(gradients)
     return [next(found) if need else None for need in needs_grad]
@@ -130,7 +130,7 @@ class _Chunked(torch.autograd.Function):
             gradients = [scale(x, upstream[0].to(x.device)) for x in ctx.saved_tensors]
         else:
             gradients, _ = _run(layout, ctx.saved_tensors, numbers, needs_grad, upstream)
-        return None, None, None, None, *_by_tensor(gradients, needs_grad)
+        return None, None, None, None, *by_tensor(gradients, needs_grad)
 
 
 # The same for tracers. The forward op returns its early gradients first.
@@ -152,11 +152,11 @@ def _backward(*arguments: Any) -> list[Tensor]:
 
 def _fake_backward(layout: str, tensors: list, numbers: list, needs_grad: list, *_: Any) -> list[Tensor]:
     tensors = [x.detach() for x in tensors]
-    return list(_empty_gradients(_job(layout, tensors, numbers), tensors, needs_grad).values())
+    return list(empty_gradients(unflatten_job(layout, tensors, numbers), tensors, needs_grad).values())
 
 
 def _fake_forward(layout: str, tensors: list, numbers: list, needs_grad: list, early: bool) -> list[Tensor]:
-    job = _job(layout, tensors, numbers)
+    job = unflatten_job(layout, tensors, numbers)
     first = job.projections[0]
     row_shape, inputs = first.shape[:-1], []
     for x, has_rows in zip(job.inputs, job.per_row, strict=True):  # as a chunk of one row
@@ -198,7 +198,7 @@ def _differentiate(ctx: Any, upstream: list) -> tuple:
         )
     else:
         gradients = [x * upstream[-1] for x in ctx.saved_tensors]
-    return None, _by_tensor(gradients, needs_grad), None, None, None
+    return None, by_tensor(gradients, needs_grad), None, None, None
 
 
 _library.impl("chunked", _forward, "CompositeExplicitAutograd")

@@ -65,7 +65,7 @@ class ChunkedLogits(Deferred):
         if geometry.member_axis is not None:
             named["member_dim"] = 1
         reduction = named.get("reduction", "none")
-        denominator = _valid_count(op, stand_ins, named) if reduction == "mean" else None
+        denominator = valid_count(op, stand_ins, named) if reduction == "mean" else None
         outputs = _apply(op.name, values, per_row, tuple(named.values()), reduction != "none", denominator)
         declared = zip(op.enabled_outputs(options), outputs, strict=True)
         return [x if operand.kind is Kind.DIFFERENTIABLE else x.detach() for operand, x in declared]
@@ -170,7 +170,7 @@ def _apply(
     return apply(job, bool(traced))
 
 
-def _valid_count(op: Op, inputs: Inputs, named: dict[str, Any]) -> Tensor:
+def valid_count(op: Op, inputs: Inputs, named: dict[str, Any]) -> Tensor:
     """What a mean divides by: the valid rows, each with its label's class weight if there are any."""
     given = [(operand, x) for operand, x in zip(op.inputs, inputs, strict=True) if isinstance(x, Tensor)]
     logits = given[0][1]

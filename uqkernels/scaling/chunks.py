@@ -90,7 +90,7 @@ def _chunk_buffer(shape: tuple[int, int, int], dtype: torch.dtype, device: torch
     return buffer[..., :classes]
 
 
-class _Input:
+class StoredInput:
     """An input that is stored: a tensor with rows, or a value that all rows share."""
 
     def __init__(self, value: Any, row_axes: int | None, gradients: dict[Tensor, Tensor]) -> None:
@@ -114,7 +114,7 @@ class _Input:
             self._gradient.add_(gradient)
 
 
-class _Logits:
+class LogitsBuffer:
     """Logits that are made anew for each chunk, in one buffer, with another for their gradient."""
 
     def __init__(self, value: Any, chunk_rows: int, gradients: dict[Tensor, Tensor]) -> None:
@@ -189,7 +189,9 @@ def run_chunks(job: Job, gradients: dict[Tensor, Tensor], upstream: Upstream | N
         for gradient in gradients.values():
             _ask_for_huge_pages(gradient)
         sources = [
-            _Logits(x, step, gradients) if members_of(x) else _Input(x, row_axes if rows else None, gradients)
+            LogitsBuffer(x, step, gradients)
+            if members_of(x)
+            else StoredInput(x, row_axes if rows else None, gradients)
             for x, rows in zip(job.inputs, job.per_row, strict=True)
         ]
         outputs: list[Tensor] = []
@@ -210,7 +212,7 @@ def run_chunks(job: Job, gradients: dict[Tensor, Tensor], upstream: Upstream | N
 
 
 def _run_chunk(
-    job: Job, sources: list[_Input | _Logits], rows: slice, upstream: Upstream | None
+    job: Job, sources: list[StoredInput | LogitsBuffer], rows: slice, upstream: Upstream | None
 ) -> list[Tensor]:
     inputs = tuple(source.take(rows) for source in sources)
     forward: ForwardPass | _AutogradPass
