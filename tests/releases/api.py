@@ -62,7 +62,8 @@ def describe_module(module_name):
         value = getattr(module, name)
         entry = described[name] = {}
         if callable(value):
-            entry["signature"] = signature_of(value)
+            is_warning = inspect.isclass(value) and issubclass(value, Warning)  # built in, with no signature
+            entry["signature"] = "(*args)" if is_warning else signature_of(value)
             entry["pickle"] = pickle.dumps(value, protocol=0).decode()
         if inspect.isclass(value):
             entry["members"] = dict(_members(value))

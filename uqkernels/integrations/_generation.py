@@ -10,12 +10,14 @@ from torch import Tensor
 from ..ops.results import TokenScores
 from ..ops.scores import token_scores
 from ..runtime.checks import check_tensor, integer
+from ..runtime.result import Result, register_result
 
 _ONE_CALL = "ScoreRecorder follows one call of generate, by greedy search or sampling"
 
 
+@register_result
 @dataclass(frozen=True, eq=False)
-class GenerationScores:
+class GenerationScores(Result):
     """The scores of a batch of generated sequences, in nats.
 
     Attributes:

@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from .._state import KeepsSettings
 from .._warnings import warn
 from ..runtime.checks import check_choice
+from ..runtime.result import Result, register_result
 from . import ranks
 from .batches import Loader as Loader
 from .batches import batches_on as batches_on
@@ -31,8 +32,9 @@ IGNORE_INDEX = -100
 _JSON_BLOCK = 1024
 
 
+@register_result
 @dataclass(frozen=True)
-class MethodOutput:
+class MethodOutput(Result):
     """What a method returns for a batch.
 
     Attributes:
@@ -50,9 +52,6 @@ class MethodOutput:
 
     loss: Tensor
     parts: dict[str, Tensor]
-
-
-torch.export.register_dataclass(MethodOutput, serialized_type_name="uqkernels.MethodOutput")
 
 
 class Method(KeepsSettings):

@@ -1,14 +1,16 @@
-"""Results with several fields. They are pytrees, so they pass through torch.compile, export and vmap."""
+"""Results with several fields. `runtime/result.py` has what they can all do."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
+from ..runtime.result import Result, register_result
 
+
+@register_result
 @dataclass(frozen=True, eq=False)
-class EvidentialUncertainty:
+class EvidentialUncertainty(Result):
     """What a Dirichlet, or a mixture of them, says about each row. Entropies are in nats.
 
     Each field has one number for each row, `[...]`, but `probs` is `[..., C]`.
@@ -42,8 +44,9 @@ class EvidentialUncertainty:
     probs: Tensor | None = None
 
 
+@register_result
 @dataclass(frozen=True, eq=False)
-class Decomposition:
+class Decomposition(Result):
     """An ensemble's uncertainty about each row, in nats.
 
     Each field has one number for each row, `[...]`, but `probs` is `[..., C]`.
@@ -67,8 +70,9 @@ class Decomposition:
     probs: Tensor | None = None
 
 
+@register_result
 @dataclass(frozen=True, eq=False)
-class GaussianDecomposition:
+class GaussianDecomposition(Result):
     """A regression's prediction and its uncertainty, which is in variances. Each field is `[...]`.
 
     Attributes:
@@ -90,8 +94,9 @@ class GaussianDecomposition:
     epistemic: Tensor
 
 
+@register_result
 @dataclass(frozen=True, eq=False)
-class TokenScores:
+class TokenScores(Result):
     """What a softmax p of the tempered logits z says about each row, in nats.
 
     Each field is `[...]`, but for the K ids of a `target` and the `top_k` classes, which are `[..., K]`.
@@ -132,6 +137,3 @@ if TYPE_CHECKING:
 
 else:
     EvidentialUncertaintyWithProbs, DecompositionWithProbs = EvidentialUncertainty, Decomposition
-
-for _result in (EvidentialUncertainty, Decomposition, GaussianDecomposition, TokenScores):
-    torch.export.register_dataclass(_result, serialized_type_name=f"uqkernels.{_result.__name__}")

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..runtime.checks import check_call, check_tensor
 from ..runtime.declaration import OPS, Inputs, Op, Options
 from ..runtime.dispatch import can_read, run
+from ..runtime.result import Result, register_result
 from ..scaling.chunked import check_classes_last, count_rows, map_rows, row_function
 from ..scaling.linear_logits import LinearLogits
 from .gather import gather_beside
@@ -18,8 +19,9 @@ from .scores import TOKEN_SCORES, check_ids, constant, widened
 _MOST_MASS = 1.1  # rounding log-probabilities to bfloat16 adds less than this to a sum of 1
 
 
+@register_result
 @dataclass(frozen=True, eq=False)
-class TopK:
+class TopK(Result):
     """K known entries of each row's distribution, such as a stored teacher's.
 
     `kl_divergence` and `js_divergence` take it in place of either side's logits. All other classes then
@@ -39,9 +41,6 @@ class TopK:
 
     log_probs: Tensor
     ids: Tensor
-
-
-torch.export.register_dataclass(TopK, serialized_type_name="uqkernels.TopK")
 
 
 def divergence(

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...runtime.result import Result, register_result
+
 # Pairs (times outputs) held at once by `local_kl_variance`: 32 MB a float64 temporary.
 _PAIRS_AT_ONCE = 1 << 22
 
 
+@register_result
 @dataclass(frozen=True, eq=False)
-class StepReadout:
+class StepReadout(Result):
     """The size in nats of one step with the learning rate η, from `Fisher8.measured_step`.
 
     Attributes:

@@ -12,6 +12,7 @@ from ...metrics.intervals import interval_half_width
 from ...ops.common import Normalize
 from ...ops.fisher import fisher8_loss, gaussian_nll
 from ...runtime.checks import check_choice
+from ...runtime.result import Result, register_result
 from .. import ranks
 from ..base import (
     Loader,
@@ -29,8 +30,9 @@ LOSSES = get_args(Loss)
 _LEARNING_RATES = {"recommended": 0.02, "paper": 0.005}
 
 
+@register_result
 @dataclass(frozen=True, eq=False)
-class Fisher8Prediction:
+class Fisher8Prediction(Result):
     """What `Fisher8.predict` returns, in the target's units: each field `[N]` for one output, else `[N, K]`.
 
     Attributes:
@@ -50,9 +52,6 @@ class Fisher8Prediction:
     std: Tensor
     lower: Tensor
     upper: Tensor
-
-
-torch.export.register_dataclass(Fisher8Prediction, serialized_type_name="uqkernels.Fisher8Prediction")
 
 
 class Fisher8(Method):

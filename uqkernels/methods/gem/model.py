@@ -12,6 +12,7 @@ from ...ops.dirichlet import evidential_loss
 from ...ops.mixture import fisher_proxy, mixture_loss, mixture_uncertainty
 from ...ops.results import EvidentialUncertainty, EvidentialUncertaintyWithProbs
 from ...runtime.checks import check_choice
+from ...runtime.result import register_result
 from .. import ranks
 from ..base import (
     IGNORE_INDEX,
@@ -38,6 +39,7 @@ _OUTLIER_POOL = 2048
 _MAX_HELD_OUT = 5000
 
 
+@register_result
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GEMPrediction(EvidentialUncertaintyWithProbs):
     """What `GEM.predict` returns: the fields of `EvidentialUncertainty`, `probs` included, and four more.
@@ -61,9 +63,6 @@ class GEMPrediction(EvidentialUncertaintyWithProbs):
     log_density: Tensor
     rho: Tensor
     weights: Tensor
-
-
-torch.export.register_dataclass(GEMPrediction, serialized_type_name="uqkernels.GEMPrediction")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from ...metrics._inputs import Integers, as_labels, as_prior
 from ...ops.jsd import uncertainty_decomposition
 from ...ops.results import Decomposition
 from ...runtime.checks import check_choice
+from ...runtime.result import Result, register_result
 from ...runtime.torch_private import functorch_is_active
 from .. import ranks
 from ..base import (
@@ -42,8 +43,9 @@ _RECIPES = {
 _WARM_UP = 0.05  # share of the run
 
 
+@register_result
 @dataclass(frozen=True, eq=False)
-class GUIDEPrediction:
+class GUIDEPrediction(Result):
     """What `GUIDE.predict` returns. The uncertainties are in nats.
 
     Attributes:
@@ -71,9 +73,6 @@ class GUIDEPrediction:
     epistemic: Tensor
     expert_logits: Tensor  # [N, E, C]
     gates: Tensor  # [N, E], the gates that were applied
-
-
-torch.export.register_dataclass(GUIDEPrediction, serialized_type_name="uqkernels.GUIDEPrediction")
 
 
 class GUIDE(Method):
