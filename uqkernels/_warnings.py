@@ -27,8 +27,6 @@ class UsageWarning(UserWarning):
         'error'
     """
 
-    __module__ = "uqkernels"
-
 
 def warn(message: str) -> None:
     """Raises a `UsageWarning` at the user's line, once for each line. Silent while Dynamo traces.
