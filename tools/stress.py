@@ -39,8 +39,8 @@ def stress(minutes: float, examples: int, arguments: list[str]) -> bool:
 
 def sanitize(examples: int, arguments: list[str]) -> bool:
     compiler, folder = native_build.find_compiler(), native_build.ROOT / "build" / "cpu-sanitized"
-    # Checks as calls, and none on the stack's temporaries: inline, they take an hour to compile.
-    lean = ["-O1", "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0"]
+    # Checks on the stack's temporaries would take an hour to compile.
+    lean = ["-O1", "--param=asan-stack=0"]
     native_build.build_cpu(compiler, folder, folder / "_cpu.so", *sanitizers.FLAGS, *lean)
     environment = sanitizers.environment() | {
         "UQKERNELS_TEST_CPU_MODULE": str(folder / "_cpu.so"),

@@ -5,7 +5,14 @@ import subprocess
 
 from tools import native_build
 
-FLAGS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
+FLAGS = (
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+    "-g1",
+    # Optimising the inlined checks would take most of the build's time.
+    "-Og",
+    "--param=asan-instrumentation-with-call-threshold=0",
+)
 
 
 def environment():
