@@ -21,8 +21,9 @@ def cross_entropy(logits, target):
 
 LOSSES = {
     "cross-entropy": cross_entropy,
-    "evidential, center=True": partial(uqkernels.evidential_loss, center=True),
-    "evidential, center=False": uqkernels.evidential_loss,
+    "evidential, centred, no KL": partial(uqkernels.evidential_loss, center=True, kl_weight=0),
+    "evidential, centred": partial(uqkernels.evidential_loss, center=True),
+    "evidential": uqkernels.evidential_loss,
 }
 
 

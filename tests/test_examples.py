@@ -52,7 +52,7 @@ def test_distillation_has_trls_losses_and_those_of_one_large_batch():
 
 def test_fine_tuning_with_centred_logits_learns():
     names = run("fine_tuning.py")
-    before, after = names["fine_tune"](names["LOSSES"]["evidential, center=True"], steps=2, length=16)
+    before, after = names["fine_tune"](names["LOSSES"]["evidential, centred"], steps=2, length=16)
     assert after < before - 0.02
 
 
