@@ -201,7 +201,7 @@ def test_a_copy_made_in_mid_epoch_trains_on_alike_and_apart(name, clone):
     assert_identical(finish_epoch(twin), finish_epoch(model))
     states = model.state_dict(), twin.state_dict()
     addresses = [{x.data_ptr() for x in state.values()} for state in states]
-    assert not set.intersection(*addresses)
+    assert set.intersection(*addresses) <= {0}  # the address of an empty buffer
 
 
 def test_a_pickled_convolution_stays_spectrally_normalised():

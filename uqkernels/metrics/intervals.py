@@ -51,8 +51,7 @@ def half_widths(levels: Sequence[float], calibration_scores: Values | None) -> T
 
 def gaussian_half_width(level: float) -> float:
     """In Python's floats, so that an exported graph holds a constant."""
-    _check_level(level)
-    return _upper_quantile((1 - float(level)) / 2)
+    return _upper_quantile((1 - _checked(level)) / 2)
 
 
 @assume_constant_result
@@ -62,8 +61,8 @@ def _upper_quantile(tail: float) -> float:
 
 def conformal_rank(level: float, count: int) -> int:
     """Which of `count` ascending scores, from 1, is the half-width at that level."""
-    _check_level(level)
-    rank = max(math.ceil((count + 1) * float(level) - _ROUNDING), 1)
+    level = _checked(level)
+    rank = max(math.ceil((count + 1) * level - _ROUNDING), 1)
     if rank > count:
         needed = math.ceil(level / (1 - level) - _ROUNDING)
         raise ValueError(
@@ -78,9 +77,12 @@ def highest_level(calibration_scores: Values) -> float:
     return count / (count + 1)
 
 
-def _check_level(level: float) -> None:
+def _checked(level: float) -> float:
+    if torch.compiler.is_dynamo_compiling():  # which would make a second level symbolic
+        level = torch.fx.experimental.symbolic_shapes.guard_scalar(level)
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1 (0.95 for a 95% interval), got {level}")
+    return float(level)
 
 
 def _sorted(calibration_scores: Values) -> tuple[Tensor, list[int]]:

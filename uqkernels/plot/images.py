@@ -77,7 +77,8 @@ def uncertainty_map(
         alpha=alpha,
         extent=extent,
     )
-    ax.figure.colorbar(overlay, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label=score_name, extend=extend)
+    if shown.any() or None not in (vmin, vmax):
+        ax.figure.colorbar(overlay, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label=score_name, extend=extend)
     ax.set(xticks=[], yticks=[])
     return ax
 

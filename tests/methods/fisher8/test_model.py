@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 from torch.utils.data import DataLoader, TensorDataset
 
-from uqkernels import fisher8_loss, metrics
+from uqkernels import UsageWarning, fisher8_loss, metrics
 from uqkernels.methods import Fisher8, fit, local_kl_variance
 from uqkernels.methods.fisher8.model import LOSSES
 
@@ -117,6 +117,67 @@ def test_a_single_output_takes_vectors_columns_and_integers(batch):
     assert model.predict(x[:1]).mean.shape == (1,)
 
 
+def test_arrays_and_an_integer_mask_are_taken(batch):
+    x, y, mask, model = batch[0], batch[1][:, 0], torch.arange(16) % 2, make(1)
+    model.fit_targets([(x.double().numpy(), y.numpy(), mask.numpy()[:, None])])
+    torch.testing.assert_close(model.target_mean[0], y[1::2].mean())
+    assert model(x.double().numpy(), y.numpy(), mask.numpy()).loss == model(x, y, mask.bool()).loss
+    assert torch.equal(model.predict(x.double().numpy()).mean, model.predict(x).mean)
+
+
+def diabetes(scaled):
+    x, y = (torch.tensor(array).float() for array in load_diabetes(return_X_y=True, scaled=scaled))
+    return list(zip(x[:320].split(32), y[:320].split(32), strict=True)), x[320:], y[320:]
+
+
+@pytest.mark.parametrize(("scaled", "fault"), [(False, "column 4 is about 19"), (True, "a whole row")])
+def test_a_table_of_the_wrong_scale_is_noticed_and_can_be_standardised(scaled, fault):
+    batches, x, y = diabetes(scaled)
+    for backbone in (nn.Identity(), nn.Sequential(nn.Flatten(), nn.Linear(10, 10), nn.Tanh())):
+        with pytest.warns(UsageWarning, match=f"the inputs look unscaled: {fault}.*standardize_inputs=True"):
+            Fisher8(backbone, 10).prepare(batches)
+    Fisher8(nn.Sequential(nn.BatchNorm1d(10), nn.Linear(10, 4)), 4).prepare(batches)  # scales them itself
+
+    model, fresh = (make(1, inputs=10, standardize_inputs=True) for _ in range(2))
+    with pytest.raises(RuntimeError, match="call prepare"):
+        model.predict(x)
+    fit(model, batches, epochs=10, progress=False)
+    assert metrics.rmse(model.predict(x).mean, y) < 0.75 * y.std()
+    fresh.load_state_dict(model.state_dict())
+    fresh.prepare([(x, y)])  # keeps what it has loaded
+    assert torch.equal(fresh.predict(x).mean, model.predict(x).mean)
+    with pytest.warns(UsageWarning, match="standardize_inputs was True"):
+        make(1, inputs=10).load_state_dict(model.state_dict())
+
+
+def test_inputs_are_standardised_by_column_whatever_their_type():
+    x, model = torch.tensor([[1, 7], [5, 7]]), Fisher8(nn.Identity(), 2, standardize_inputs=True)
+    model.prepare([(x[:1], torch.ones(1)), (x[1:], torch.zeros(1))])
+    assert (model.input_mean.tolist(), model.input_std.tolist()) == ([3, 7], [2, 1])
+    expected = 0.5 + 0.5 * model.mean_head(torch.tensor([[-1.0, 0], [1, 0]]))[:, 0]
+    torch.testing.assert_close(model.predict(x).mean, expected)
+    with pytest.raises(ValueError, match=r"\[N, 2\], got \[2, 1\]"):
+        model.predict(x[:, :1])  # which would broadcast
+
+
+def test_a_failed_measurement_changes_nothing(batch):
+    x, y = batch
+    model = make(standardize_inputs=True)
+    model.fit_targets([batch])
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match="input holds NaN"):
+        model.fit_targets([(x, y + 1), (x * math.nan, y)])
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_model_in_half_precision_keeps_large_targets(batch, dtype):
+    x, model = batch[0], make()
+    model.fit_targets([(x, batch[1] + 1e6)])
+    expected = model.predict(x).mean
+    torch.testing.assert_close(model.to(dtype).predict(x.to(dtype)).mean, expected, rtol=0, atol=1)
+
+
 def test_the_recipes_differ_in_their_decay(batch):
     for recipe, final_rate in (("paper", 0.005), ("recommended", 0.0)):
         model = make(recipe=recipe)
@@ -193,6 +254,10 @@ X, Y = torch.zeros(4, 3), torch.zeros(4, 2)
         (lambda: make(standardize=False)(X, Y[:, 0]), r"\[4, 2\], got \[4\]"),
         (lambda: make(standardize=False)(X, Y, Y[:, 0] == 0), "mask has shape"),
         (lambda: make(standardize=False)(X, Y, Y), "mask must be boolean"),
+        (lambda: make(standardize=False)(X, Y, torch.arange(8).view(4, 2)), "integers that are 0 or 1"),
+        (lambda: make().fit_targets([(X, Y.double() + 1e40)]), "beyond the range of torch.float32"),
+        (lambda: make(standardize_inputs=True).prepare([(X / 0, Y)]), r"input holds NaN .* \[0, 1, 2\]"),
+        (lambda: make(standardize_inputs=True).prepare([(X[:, None], Y)]), "x must be a table"),
         (lambda: make().fit_targets([(X, Y / 0)]), "target holds NaN"),
         (lambda: make().fit_targets([(X, Y, Y + torch.tensor([0, 1]) == 0)]), r"outputs \[1\]"),
         (lambda: make().predict(X, level=95), "level"),

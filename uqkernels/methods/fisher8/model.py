@@ -1,5 +1,6 @@
 """Fisher8: heteroscedastic regression trained by normalised natural gradients of its two outputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ...metrics.intervals import interval_half_width
+from ..._warnings import warn
+from ...metrics.intervals import conformal_rank, gaussian_half_width
 from ...ops.common import Normalize
 from ...ops.fisher import fisher8_loss, gaussian_nll
 from ...runtime.checks import check_choice
@@ -22,12 +24,16 @@ from ..base import (
     check_positive_int,
     checked_features,
     evaluating,
+    to_device,
 )
+from .checks import as_columns, check_scale, check_table, is_table
 from .diagnostics import StepReadout, read_step
+from .moments import Moments, mean_and_std
 
 Loss = Literal["fisher8", "nll", "beta_nll", "faithful"]
 LOSSES = get_args(Loss)
 _LEARNING_RATES = {"recommended": 0.02, "paper": 0.005}
+_MEASURED = ("target_mean", "target_std", "input_mean", "input_std", "calibration_scores")
 
 
 @register_result
@@ -37,7 +43,7 @@ class Fisher8Prediction(Result):
 
     Attributes:
         mean, std: of the predicted Gaussian.
-        lower, upper: the ends of its central interval.
+        lower, upper: the ends of its central interval, or of the conformal one after `calibrate`.
 
     Example:
         >>> import torch
@@ -74,6 +80,7 @@ class Fisher8(Method):
             underestimates σ; "none" leaves the natural gradients as they are.
         beta: the exponent of "beta_nll".
         standardize: trains on standardised targets, whose moments `prepare` or `fit_targets` measures.
+        standardize_inputs: likewise standardises the columns of `x`, which must be a table `[N, columns]`.
 
     Example:
         >>> import torch
@@ -88,6 +95,10 @@ class Fisher8(Method):
 
     target_mean: Tensor
     target_std: Tensor
+    input_mean: Tensor
+    input_std: Tensor
+    #: `[n, K]`, ascending, with NaN for masked points; it has no rows until `calibrate`.
+    calibration_scores: Tensor
 
     def __init__(
         self,
@@ -100,6 +111,7 @@ class Fisher8(Method):
         normalize: Normalize = "batch",
         beta: float = 0.5,
         standardize: bool = True,
+        standardize_inputs: bool = False,
     ) -> None:
         super().__init__()
         check_positive_int(feature_dim=feature_dim, num_outputs=num_outputs)
@@ -115,7 +127,18 @@ class Fisher8(Method):
         self.log_var_head = nn.Linear(feature_dim, num_outputs)
         self.register_buffer("target_mean", torch.zeros(num_outputs))
         self.register_buffer("target_std", torch.ones(num_outputs))
-        self.targets_fitted = False  # a Python flag: checking it costs no device sync and no graph break
+        self.standardize_inputs = standardize_inputs
+        for name in ("input_mean", "input_std"):
+            self.register_buffer(name, torch.empty(0) if standardize_inputs else None)
+        self.register_buffer("calibration_scores", torch.empty(0, num_outputs))
+        # Python's values: checking them costs no device sync and no graph break.
+        self.targets_fitted = self._calibration_is_stale = False
+        self._calibration_rows: list[int] = []  # of each output
+
+    @property
+    def feature_dim(self) -> int:
+        """D."""
+        return self.mean_head.in_features
 
     def forward(self, x: Any, target: Tensor, mask: Tensor | None = None) -> MethodOutput:
         """The loss of a batch, on the standardised target.
@@ -128,12 +151,13 @@ class Fisher8(Method):
         Returns:
             A `MethodOutput` whose part `nll` is the plain Gaussian NLL, less its constant, under every loss.
         """
-        if self.standardize and not self.targets_fitted:
-            raise RuntimeError(
-                "the targets' moments are unknown: call fit_targets(train_loader), or pass standardize=False"
-            )
+        self._check_targets_fitted()
+        if self._calibration_rows and self.training and torch.is_grad_enabled():
+            self._calibration_is_stale = True
         mean, log_var = self._gaussian(x)
-        target, mask = self._columns(target, mask, mean.shape[0])
+        if not isinstance(target, Tensor):
+            target, mask = to_device((target, mask), self.device)
+        target, mask = as_columns((mean.shape[0], self.num_outputs), target, mask)
         target = (target - self.target_mean).to(self.target_mean.dtype) / self.target_std
         group = self.process_group
         if self.loss == "fisher8":
@@ -154,62 +178,75 @@ class Fisher8(Method):
         return MethodOutput(pooled["loss"], {"nll": pooled["nll"].detach()})
 
     def predict(self, x: Any, *, level: float = 0.95) -> Fisher8Prediction:
-        """The predicted Gaussian and its central interval.
+        """The predicted Gaussian and a central interval: its own, or after `calibrate` a conformal one.
 
         Args:
             x: N inputs of the backbone.
-            level: the predicted mass that the interval holds, between 0 and 1.
+            level: the share of targets that the interval is meant to hold, between 0 and 1. After
+                `calibrate` on n rows, at most n / (n + 1).
 
         Returns:
             A `Fisher8Prediction`.
         """
-        half_width = interval_half_width(level)
-        with evaluating(self):
-            mean, log_var = self._gaussian(x)
-        mean = (self.target_mean + self.target_std * mean).squeeze(1)
-        std = (self.target_std * (log_var / 2).exp()).squeeze(1)
+        half_width = self._half_width(level)
+        mean, std = (values.squeeze(1) for values in self._in_target_units(x))
         return Fisher8Prediction(mean, std, mean - half_width * std, mean + half_width * std)
 
+    @torch.inference_mode(False)  # the buffer must stay writable
+    def calibrate(self, loader: Loader) -> None:
+        """Makes `predict`'s intervals split conformal: they then cover their `level`, on average over inputs.
+
+        It keeps each output's |target − mean| / std in `calibration_scores`, which is part of the
+        `state_dict`. `mean` and `std` do not change. Call it again after any further training.
+
+        Args:
+            loader: yields `(x, target)` or `(x, target, mask)` batches that the model was not trained on, and
+                that are like those it will predict. A level of 0.9 needs 9 rows, and 0.99 needs 99.
+        """
+        self._check_targets_fitted()
+        parts, targets = [], Moments(self.num_outputs)
+        for x, *labels in self._batches(loader, "loader"):
+            mean, std = (values.cpu().double() for values in self._in_target_units(x))
+            target, mask = as_columns((len(mean), self.num_outputs), *labels[:2])
+            targets.add(target, mask)
+            # From here on NaN is a masked point, and inf a broken one.
+            part = ((target.detach().cpu() - mean).abs() / std).nan_to_num(torch.inf, torch.inf)
+            parts.append(part if mask is None else part.where(mask.cpu(), torch.nan))
+        scores = torch.cat([part for own in ranks.gather(parts, self.process_group) for part in own])
+        moments = mean_and_std(targets, "target", self.target_mean, self.process_group)
+        if broken := int(scores.isinf().any(1).sum()):
+            raise ValueError(f"the prediction is not finite in {broken} of loader's rows; look for NaN in x")
+        shift = (moments - torch.stack([self.target_mean, self.target_std])) / self.target_std
+        if self.standardize and shift.abs().max() < 1e-6:
+            warn(
+                "calibrate seems to have been given the training rows: their targets have the same mean and "
+                "std. The intervals will be too narrow; hold some rows out of training for it"
+            )
+        self.calibration_scores = scores.sort(0).values.to(self.target_mean)
+        self._calibration_rows, self._calibration_is_stale = _counts(scores), False
+
     def prepare(self, train_loader: Loader, val_loader: Loader | None = None) -> None:
-        """Measures the targets' moments, unless they are known: new ones would shift a trained model.
+        """Measures the moments that are not known yet: new ones would shift a trained model.
 
         Args:
             train_loader: as for `fit_targets`.
             val_loader: not used.
         """
-        if self.standardize and not self.targets_fitted:
-            self.fit_targets(train_loader)
+        targets = self.standardize and not self.targets_fitted
+        inputs = self.standardize_inputs and not len(self.input_mean)
+        if targets or inputs:
+            self._measure(train_loader, targets, inputs)
 
     def fit_targets(self, train_loader: Loader) -> None:
         """Sets `target_mean` and `target_std`, each `[K]`. A constant output keeps a std of 1.
 
+        With `standardize_inputs` it also sets `input_mean` and `input_std`. Without, it warns of a table
+        whose columns are too large or too small to train on.
+
         Args:
             train_loader: yields `(x, target)` or `(x, target, mask)` batches.
         """
-        sums = torch.zeros(3, self.num_outputs, dtype=torch.float64)  # of 1, y − origin and its square
-        origin = torch.zeros_like(sums[0])
-        for _, target, *masks in self._batches(train_loader, "train_loader"):
-            target, mask = self._columns(target, masks[0] if masks else None, len(target))
-            valid = torch.ones(target.shape, dtype=torch.bool) if mask is None else mask.cpu()
-            values = torch.where(valid, target.cpu().double(), 0.0)
-            if not values.isfinite().all():
-                raise ValueError("target holds NaN or inf; yield (x, target, mask) to leave such points out")
-            # Sums about a nearby origin keep the variance of targets such as timestamps.
-            origin = torch.where(sums[0] > 0, origin, values.sum(0) / valid.sum(0).clamp(min=1))
-            offsets = (values - origin) * valid
-            sums += torch.stack([valid, offsets, offsets.square()]).sum(1)
-        shift, second_moment = sums[1:] / sums[0].clamp(min=1)
-        own = torch.stack([sums[0], origin + shift, (second_moment - shift.square()).clamp(min=0)])
-
-        counts, means, variances = torch.stack(ranks.gather(own, self.process_group), dim=1)
-        if unseen := (counts.sum(0) == 0).nonzero().flatten().tolist():
-            raise ValueError(f"outputs {unseen} have no unmasked target")
-        shares = counts / counts.sum(0)
-        mean = (shares * means).sum(0)
-        std = (shares * (variances + (means - mean).square())).sum(0).sqrt()
-        self.target_mean.copy_(mean)
-        self.target_std.copy_(torch.where(std > 1e-12 * mean.abs(), std, 1.0))
-        self.targets_fitted = True
+        self._measure(train_loader, True, self.standardize_inputs)
 
     def measured_step(self, optimizer: Optimizer, x: Any) -> StepReadout:
         """`optimizer.step()`, and how far it moved the predictions.
@@ -252,31 +289,121 @@ class Fisher8(Method):
         return None if self.recipe == "paper" else super().default_scheduler(optimizer, total_steps)
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.targets_fitted)  # a tensor, so that safetensors can store it
+        # A tensor, so that safetensors can store it.
+        return torch.tensor([self.targets_fitted, self._calibration_is_stale], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.targets_fitted = bool(state)
+        self.targets_fitted, *stale = map(bool, state.flatten())  # format 1 has only the first
+        self._calibration_is_stale = any(stale)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        added = {"standardize_inputs": False, "_calibration_is_stale": False, "_calibration_rows": []}
+        super().__setstate__(added | state)
+        if "standardize_inputs" not in state:  # a pickle of 0.1.0
+            self.register_buffer("input_mean", None)
+            self.register_buffer("input_std", None)
+            self.register_buffer("calibration_scores", self.target_mean.new_empty(0, self.num_outputs))
+
+    def _upgrade(self, state: dict[str, Any], version: int) -> None:
+        state.setdefault("calibration_scores", self.target_mean.new_empty(0, self.num_outputs))
+
+    def _read_settings(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> Any:
+        """Also makes room for the buffers whose length depends on the data."""
+        settings = super()._read_settings(state_dict, prefix, metadata)
+        for name, rest in (
+            ("input_mean", ()),
+            ("input_std", ()),
+            ("calibration_scores", (self.num_outputs,)),
+        ):
+            saved, own = state_dict.get(prefix + name), getattr(self, name)
+            if saved is not None and (own is None or own.shape != saved.shape):
+                setattr(self, name, self.target_mean.new_empty(*saved.shape[:1], *rest))
+        scores = state_dict.get(f"{prefix}calibration_scores")
+        if scores is None:
+            self._calibration_is_stale |= f"{prefix}mean_head.weight" in state_dict
+        elif not scores.is_meta:
+            self._calibration_rows = _counts(scores)
+        return settings
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Fisher8":
+        """Measurements stay in float32 or better: float16 ends at 65504, and bfloat16 has two digits."""
+        before = {name: value for name in _MEASURED if (value := getattr(self, name)) is not None}
+        super()._apply(fn, recurse)
+        for name, value in before.items():
+            if (after := getattr(self, name)).dtype in (torch.float16, torch.bfloat16):
+                setattr(self, name, (after if value.is_meta else value).to(after.device, torch.float32))
+        return self
+
+    def _check_targets_fitted(self) -> None:
+        if self.standardize and not self.targets_fitted:
+            raise RuntimeError(
+                "the targets' moments are unknown: call fit_targets(train_loader), or pass standardize=False"
+            )
+
+    @torch.inference_mode(False)
+    def _measure(self, loader: Loader, fit_targets: bool, fit_inputs: bool) -> None:
+        """One pass. It changes nothing unless all goes well."""
+        targets, inputs, sample = Moments(self.num_outputs), None, None
+        for x, *labels in self._batches(loader, "train_loader"):
+            targets.add(*as_columns((len(labels[0]), self.num_outputs), *labels[:2]))
+            if fit_inputs:
+                check_table(x, None if sample is None else sample.shape[1])
+            if is_table(x) and len(x) and (fit_inputs or x.is_floating_point()):
+                inputs, sample = inputs or Moments(x.shape[1]), x if sample is None else sample
+                if x.shape[1] == sample.shape[1]:
+                    inputs.add(x)
+        measured: dict[str, Tensor] = {}
+        for name, moments, wanted in (("target", targets, fit_targets), ("input", inputs, fit_inputs)):
+            if wanted:
+                mean, std = mean_and_std(moments, name, self.target_mean, self.process_group)
+                measured |= {f"{name}_mean": mean.clone(), f"{name}_std": std.clone()}
+        if inputs and sample is not None and not self.standardize_inputs:
+            check_scale(inputs, sample, self, self._in_target_units)
+        for name, value in measured.items():
+            if getattr(self, name).shape == value.shape:
+                getattr(self, name).copy_(value)
+            else:
+                setattr(self, name, value)
+        self.targets_fitted |= fit_targets
+        self._calibration_is_stale = bool(self._calibration_rows)
+
+    def _half_width(self, level: float) -> Tensor | float:
+        """In stds, for each output."""
+        if not self._calibration_rows:
+            return gaussian_half_width(level)
+        if self._calibration_is_stale:
+            warn(
+                "Fisher8 was trained after calibrate, so its intervals may miss their level; calibrate again"
+            )
+        rows = [conformal_rank(level, count) - 1 for count in self._calibration_rows]
+        if min(rows) == max(rows):
+            return self.calibration_scores[rows[0]]
+        return torch.stack([self.calibration_scores[row, output] for output, row in enumerate(rows)])
+
+    def _in_target_units(self, x: Any) -> tuple[Tensor, Tensor]:
+        """The mean and std in evaluation mode, each [N, outputs]."""
+        with evaluating(self):
+            mean, log_var = (values.to(self.target_mean.dtype) for values in self._gaussian(x))
+        return self.target_mean + self.target_std * mean, self.target_std * (log_var / 2).exp()
+
+    def _standardized(self, x: Any) -> Any:
+        if not self.standardize_inputs:
+            return x
+        if not len(self.input_mean):
+            raise RuntimeError("the inputs' moments are unknown: call prepare(train_loader), as fit does")
+        check_table(x, len(self.input_mean))
+        dtype = next(self.backbone.parameters(), self.mean_head.weight).dtype
+        return ((x.to(self.input_mean.dtype) - self.input_mean) / self.input_std).to(dtype)
 
     def _gaussian(self, x: Any) -> tuple[Tensor, Tensor]:
         """The standardised mean and log-variance, each [N, outputs]."""
-        features = checked_features(self.backbone(x), self.mean_head.in_features)
+        features = checked_features(self.backbone(self._standardized(self._inputs(x))), self.feature_dim)
         features = features.to(self.mean_head.weight.dtype)
         # In bfloat16 the mean would be rounded by more than a well-fitted model's std.
         with torch.autocast(features.device.type, enabled=False):
             log_var = self.log_var_head(features.detach() if self.loss == "faithful" else features)
             return self.mean_head(features), log_var
 
-    def _columns(self, target: Tensor, mask: Tensor | None, rows: int) -> tuple[Tensor, Tensor | None]:
-        """`target` and `mask` as [N, outputs]; a single output may come as [N]."""
-        shape = (rows, self.num_outputs)
-        if target.shape != shape and not (self.num_outputs == 1 and target.shape == (rows,)):
-            raise ValueError(
-                f"target must have shape [N, num_outputs] = {list(shape)}, got {list(target.shape)}"
-            )
-        if mask is None:
-            return target.reshape(shape), None
-        if mask.shape != target.shape:
-            raise ValueError(f"mask has shape {list(mask.shape)}, but target has {list(target.shape)}")
-        if mask.dtype != torch.bool:
-            raise TypeError(f"mask must be boolean, got {mask.dtype}")
-        return target.reshape(shape), mask.reshape(shape)
+
+def _counts(scores: Tensor) -> list[int]:
+    return (~scores.isnan()).sum(0).tolist() if len(scores) else []
