@@ -166,19 +166,23 @@ class Method(KeepsSettings):
             yield self._inputs(x), *rest
 
     def _inputs(self, x: Any) -> Any:
-        """`x` with arrays as tensors, and float64 as the model's dtype unless the backbone holds float64."""
-        if isinstance(x, Tensor) and x.dtype != torch.float64:
-            return x
-        if leaves(x, is_array):
+        """`x` with arrays as tensors, and cast from or to float64 where the model would refuse it."""
+        if not isinstance(x, Tensor) and leaves(x, is_array):
             x = map_nested(lambda array: to_device(array, self.device), x, is_array)
-        if not any(leaf.dtype == torch.float64 for leaf in leaves(x)):
+        return map_nested(self._in_own_precision, x, torch.is_tensor)
+
+    def _in_own_precision(self, x: Tensor) -> Tensor:
+        weights = next((weights for weights in self.parameters() if weights.is_floating_point()), x)
+        if not x.is_floating_point() or (x.dtype == torch.float64) == (weights.dtype == torch.float64):
             return x
+        if weights.dtype == torch.float64:
+            return x.double()
+        # A backbone that holds float64, such as the origin of timestamps, is meant to get those digits.
         reader = getattr(self, "backbone", self)
         held = chain(reader.parameters(), reader.buffers()) if isinstance(reader, nn.Module) else ()
-        dtypes = [tensor.dtype for tensor in chain(held, self.parameters()) if tensor.is_floating_point()]
-        if not dtypes or torch.float64 in dtypes:
+        if any(tensor.dtype == torch.float64 for tensor in held):
             return x
-        return map_nested(lambda y: y.to(dtypes[0]) if y.dtype == torch.float64 else y, x, torch.is_tensor)
+        return x.float() if reader is self else x.to(weights.dtype)
 
     def _upgrade(self, state: dict[str, Any], version: int) -> None:
         """Converts, in place, a state_dict of an earlier format. Its keys are relative to this method."""

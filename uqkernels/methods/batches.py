@@ -1,6 +1,7 @@
 """From what a loader yields to what a method takes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, islice
 from numbers import Number
 from typing import Any
@@ -47,10 +48,21 @@ def to_device(value: Any, device: torch.device) -> Any:
     """Arrays become tensors on the way."""
 
     def move(leaf: Any) -> Any:
-        # The copy also serves read-only arrays and negative strides.
-        return (torch.from_numpy(np.array(leaf, order="C")) if is_array(leaf) else leaf).to(device)
+        if is_array(leaf):  # The copy also serves read-only arrays and negative strides.
+            leaf = torch.from_numpy(np.array(leaf, order="C"))
+        elif isinstance(leaf, Tensor) and torch.is_grad_enabled() and leaf.is_inference():
+            leaf = leaf.clone()  # autograd cannot save features that were cached under inference_mode
+        return leaf.to(device)
 
     return map_nested(move, value, lambda item: hasattr(item, "to") or is_array(item))
+
+
+def length_of(loader: Loader) -> float:
+    """The number of batches; infinite if it is not known."""
+    try:
+        return len(loader) if isinstance(loader, Sized) else math.inf
+    except TypeError:  # A DataLoader over an IterableDataset has a __len__ that raises.
+        return math.inf
 
 
 def as_batch(batch: Any, name: str) -> Sequence[Any]:

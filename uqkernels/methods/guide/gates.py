@@ -50,7 +50,7 @@ class ClassGates(nn.Module):
         self.register_buffer("rarity", (class_counts.min() / class_counts).float())
         # This epoch's sums of (epistemic, aleatoric, 1) by class. Not a buffer, because DDP overwrites
         # every rank's buffers with rank 0's before each forward pass.
-        self.pending = torch.zeros(3, num_classes)
+        self.pending = torch.zeros(3, num_classes, dtype=torch.float32)
 
     def forward(self, controls: Tensor | None = None) -> Tensor:
         """The [E, C] gates, under `controls` if they are given and else under the module's own."""
@@ -87,7 +87,7 @@ class ClassGates(nn.Module):
         """Add this epoch's class means to the moving averages. A class's first mean is taken whole."""
         pending = ranks.sum_(self.pending.to(self.averages.device, copy=True), group)
         sums, counts = pending[:2], pending[2]
-        weight = torch.where(self.observed, 1 - self.momentum, 1.0) * (counts > 0)
+        weight = torch.where(self.observed, 1 - self.momentum, torch.ones_like(counts)) * (counts > 0)
         self.averages += weight * (sums / counts.clamp(min=1) - self.averages)
         self.observed |= counts > 0
         self.pending.zero_()

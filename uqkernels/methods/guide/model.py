@@ -397,7 +397,8 @@ def _under_torch_func() -> bool:
 
 def _adjust(logits: Tensor, tau: Tensor, counts: Tensor) -> Tensor:
     """z_e + τ_e ln π, for the prior π of `counts`."""
-    return logits + tau.unsqueeze(-1) * (counts / counts.sum()).log()
+    prior = counts.to(torch.promote_types(tau.dtype, torch.float32)) / counts.sum()
+    return logits + tau.unsqueeze(-1) * prior.log()
 
 
 def _mean_pairwise_cosine(features: Tensor) -> Tensor:

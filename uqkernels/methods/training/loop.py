@@ -1,24 +1,30 @@
 """One small training loop for every method."""
 
 import math
-import os
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import islice
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ..._extras import require
+from ..._warnings import warn
 from .. import ranks
-from ..base import Loader, Method, check_positive_int, evaluating, map_nested, to_device
-from .checkpoint import Run
+from ..base import Method, check_positive_int
+from ..batches import Loader, length_of
+from ..files import PathLike
+from .checkpoint import Checkpoint
+from .epoch import train_epoch, validate
+from .guards import call_guarded
+from .run import EarlyStopping, Run
+
+# A loader without a length may be endless: other passes read max_steps batches, or at least this many.
+_STREAM_BATCHES = 100
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -28,14 +34,16 @@ def fit(
     train_loader: Loader,
     val_loader: Loader | None = None,
     *,
-    epochs: int,
+    epochs: int | None = None,
     max_steps: int | None = None,
+    patience: int | None = None,
+    monitor: str = "loss",
     lr: float | None = None,
     optimizer: Optimizer | None = None,
     scheduler: LRScheduler | Literal["default"] | None = "default",
     max_grad_norm: float | None = None,
     device: torch.device | str | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: PathLike | None = None,
     progress: bool = True,
     on_epoch_end: Callable[[dict[str, float]], object] | None = None,
 ) -> list[dict[str, float]]:
@@ -44,24 +52,29 @@ def fit(
     Args:
         model: a `Method`, possibly wrapped by `torch.compile` and `DistributedDataParallel`. Under the
             latter every rank makes this call with its own share of the data, and gets the same records.
-        train_loader, val_loader: yield `(x, target, ...)` batches, and can be iterated more than once.
+        train_loader, val_loader: yield `(x, target, ...)` batches of tensors or arrays, or dicts of an input
+            and its labels. They can be iterated more than once, or are endless.
         epochs: the length of the whole run, the epochs already in `checkpoint` included.
-        max_steps: ends the run early, in the middle of an epoch if need be.
+        max_steps: ends the run, in the middle of an epoch if need be. Give it, `epochs`, or both.
+        patience: ends the run after this many epochs without a new lowest `val_loss`. However the run ends,
+            the model is then left as it was after its best epoch.
+        monitor: what `patience` watches on `val_loader`: "loss", or one of its parts, such as "nll".
         lr: overrides the learning rate of the method's own optimiser.
         optimizer: replaces the method's own.
         scheduler: stepped after every batch. "default" is the method's decay, None a constant learning rate.
         max_grad_norm: clips the gradient's norm.
         device: where to move the model; batches follow the model.
-        checkpoint: a file, replaced atomically after every epoch. If it exists, the run resumes from it.
+        checkpoint: a file, replaced atomically after every epoch. If it exists, the run resumes from it;
+            one from a run with other settings or data is refused.
         progress: shows a progress bar (needs tqdm).
         on_epoch_end: called with each record, after the checkpoint is written.
 
     Returns:
         One record an epoch, with `epoch`, the means of `loss` and of its parts, and `val_loss` if there is a
-        `val_loader`.
+        `val_loader`. A part that is monitored adds its own, such as `val_nll`.
 
     Raises:
-        FloatingPointError: on a non-finite loss or gradient, before it reaches the weights.
+        FloatingPointError: on a non-finite loss or gradient, before it reaches the weights or the buffers.
 
     Example:
         >>> import torch
@@ -75,7 +88,12 @@ def fit(
     method, ddp = _find(Method, model), _find(DistributedDataParallel, model)
     if method is None:
         raise TypeError(f"model must be a uqkernels.methods.Method, got {type(model).__name__}")
-    check_positive_int(epochs=epochs, max_steps=1 if max_steps is None else max_steps)
+    if epochs is None and max_steps is None:
+        raise TypeError("fit needs epochs or max_steps")
+    counts = {"epochs": epochs, "max_steps": max_steps, "patience": patience}
+    check_positive_int(**{name: count for name, count in counts.items() if count is not None})
+    if val_loader is None and (patience is not None or monitor != "loss"):
+        raise ValueError("patience and monitor need a val_loader")
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ValueError(f"max_grad_norm must be positive, got {max_grad_norm}")
     if ddp is None and method.process_group is not None:
@@ -87,43 +105,119 @@ def fit(
             )
         model.to(device)
     tqdm = require("tqdm.auto", "tqdm", "fit(progress=True)").tqdm if progress else None
-    path = None if checkpoint is None else Path(checkpoint)
+    if torch.is_autocast_enabled(kind := method.device.type) and torch.get_autocast_dtype(kind) == torch.half:
+        warn(
+            "fit does not scale the loss, so under float16 autocast small gradients round to 0. Use "
+            'torch.bfloat16, or uqkernels.integrations.lightning with precision="16-mixed".'
+        )
 
     with ExitStack() as cleanup:
+        if torch.is_inference_mode_enabled():
+            cleanup.enter_context(torch.inference_mode(False))
+        cleanup.enter_context(torch.enable_grad())
         if ddp is not None:
             cleanup.callback(setattr, method, "process_group", method.process_group)
             method.process_group = ddp.process_group
         total_steps = _total_steps(train_loader, epochs, max_steps, method.process_group)
         optimizer, decay = _optimization(method, lr, optimizer, scheduler, total_steps)
-        run = Run(method, optimizer, decay, getattr(train_loader, "generator", None))
-        if path is None or not run.resume(path):
-            method.prepare(train_loader, val_loader)
+        stopping = None if patience is None else EarlyStopping(patience, f"val_{monitor}")
+        run = Run(method, optimizer, decay, epochs, max_steps, max_grad_norm, stopping)
+        file = None if checkpoint is None else Checkpoint(checkpoint, run, train_loader, val_loader)
+        train_batches = _bounded(train_loader, max_steps)
+        val_batches = None if val_loader is None else _bounded(val_loader, max_steps, "val_loader")
+
+        if file is None or not file.resume():
+            call_guarded(method, "prepare", train_batches, val_batches)
+        elif run.is_finished:
+            warn(
+                f"checkpoint holds a finished run, so nothing was trained: the model is now the one that "
+                f"{file.path} has after {len(run.history)} epochs. For a new run, pass another path."
+            )
+        elif scheduler == "default" and isinstance(decay, LambdaLR):
+            _reschedule(decay)
         bar = None
-        if tqdm and ranks.rank_of(run.group) == 0:
+        if tqdm and ranks.rank_of(method.process_group) == 0:
             bar = cleanup.enter_context(tqdm(total=total_steps, initial=run.step, desc=type(method).__name__))
 
-        while len(run.history) < epochs and (max_steps is None or run.step < max_steps):
-            _set_epoch(train_loader, len(run.history))
-            batches = _in_step(method._batches(train_loader, "train_loader"), method.device, run.group)
-            steps_left = None if max_steps is None else max_steps - run.step
-            record = _train_epoch(model, run, islice(batches, steps_left), max_grad_norm, bar)
+        while not run.is_finished:
+            record = train_epoch(model, run, train_loader, bar)
             if ddp is not None:  # it leaves each rank the batch statistics of its own last step
                 shared = (x for name, x in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore)
-                ranks.copy_from_first_(shared, run.group)
-            method.end_epoch(train_loader, val_loader)
-            if val_loader is not None:
-                record["val_loss"] = _validation_loss(method, val_loader)
+                ranks.copy_from_first_(shared, method.process_group)
+            call_guarded(method, "end_epoch", train_batches, val_batches)
+            if val_batches is not None:
+                record |= _validation_record(run, val_batches, monitor)
             run.history.append(record)
-            if path is not None:
-                run.save(path)
+            if stopping is not None:
+                stopping.update(method, run.history)
             if bar is not None:
-                bar.set_postfix(
-                    {name: record[name] for name in ("epoch", "loss", "val_loss") if name in record}
-                )
-            if on_epoch_end is not None:
-                on_epoch_end(record)
+                bar.set_postfix({key: record[key] for key in ("epoch", "loss", "val_loss") if key in record})
+            _report(record, file, on_epoch_end)
+        if stopping is not None and stopping.best is not None:
+            method.load_state_dict(stopping.best)
     model.eval()
     return run.history
+
+
+def _reschedule(decay: LambdaLR) -> None:
+    """The saved learning rate belongs to the saved run's length, and is 0 if that run was over."""
+    for index, group in enumerate(decay.optimizer.param_groups):
+        group["lr"] = decay.base_lrs[index] * decay.lr_lambdas[index](decay.last_epoch)
+
+
+def _validation_record(run: Run, val_loader: Loader, monitor: str) -> dict[str, float]:
+    means = validate(run.method, val_loader)
+    if monitor not in means:
+        raise ValueError(f"monitor must be one of {list(means)}, got {monitor!r}")
+    if not math.isfinite(means[monitor]):
+        message = (
+            f"val_loader gave a non-finite {monitor} in epoch {len(run.history) + 1}. Look for NaN or inf in "
+            "its batches; if they are clean the run has diverged, so lower lr."
+        )
+        if run.stopping is not None and run.stopping.best is None:  # there would be no epoch to keep
+            raise FloatingPointError(message)
+        warn(message)
+    return {f"val_{name}": means[name] for name in ("loss", monitor)}
+
+
+def _report(
+    record: dict[str, float], file: Checkpoint | None, callback: Callable[[dict[str, float]], object] | None
+) -> None:
+    """Saves before the callback, which may end the process, and again if it left something to save."""
+    if file is not None:
+        file.save()
+    if callback is None:
+        return
+    entries, rng = len(record), torch.get_rng_state()
+    callback(record)
+    has_changed = len(record) != entries or not torch.equal(rng, torch.get_rng_state())
+    if file is not None and ranks.count(has_changed, file.run.method.device, file.group):
+        file.save()
+
+
+class _Prefix:
+    """The next `batches` of a loader, at each pass. If it has a `name`, a cut is reported."""
+
+    def __init__(self, loader: Loader, batches: int, name: str | None) -> None:
+        self._loader, self._batches, self._name = loader, batches, name
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._loader)
+        yield from islice(batches, self._batches)
+        if self._name and next(batches, None) is not None:
+            warn(
+                f"{self._name} has no len() and may be endless, so only {self._batches} of its batches are "
+                "read in each pass. Give it a length, or pass a list of the batches to use."
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+def _bounded(loader: Loader, max_steps: int | None, name: str | None = None) -> Loader:
+    if max_steps is None or length_of(loader) < math.inf:
+        return loader
+    return _Prefix(loader, max(max_steps, _STREAM_BATCHES), name)
 
 
 def _find(kind: type[ModuleT], model: nn.Module) -> ModuleT | None:
@@ -131,12 +225,9 @@ def _find(kind: type[ModuleT], model: nn.Module) -> ModuleT | None:
     return next((module for module in modules if isinstance(module, kind)), None)
 
 
-def _total_steps(train_loader: Loader, epochs: int, max_steps: int | None, group: ranks.Group) -> int | None:
-    try:
-        length = len(train_loader) if isinstance(train_loader, Sized) else math.inf
-    except TypeError:  # A DataLoader over an IterableDataset has a __len__ that raises.
-        length = math.inf
-    steps = min(epochs * max(ranks.gather(length, group)), max_steps or math.inf)
+def _total_steps(loader: Loader, epochs: int | None, max_steps: int | None, group: ranks.Group) -> int | None:
+    length = max(ranks.gather(length_of(loader), group))
+    steps = min((epochs or math.inf) * length, max_steps or math.inf) if length else 0
     if steps == 0:
         raise ValueError("train_loader is empty")
     return None if steps == math.inf else int(steps)
@@ -169,96 +260,3 @@ def _optimization(
     if scheduler.optimizer is not optimizer:
         raise ValueError("scheduler belongs to another optimizer; pass its optimizer too")
     return optimizer, scheduler
-
-
-def _set_epoch(loader: Loader, epoch: int) -> None:
-    """Without this a DistributedSampler would repeat its first shuffle."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    for sampler in (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)):
-        if sampler is not None and hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
-            return
-
-
-def _in_step(
-    batches: Iterator[Sequence[Any]], device: torch.device, group: ranks.Group
-) -> Iterator[Sequence[Any]]:
-    """`batches`, then batches without rows for as long as another rank has any."""
-    empty: Sequence[Any] = ()
-    while True:
-        batch = next(batches, None)
-        active = ranks.count(batch is not None, device, group)
-        if not active:
-            return
-        if active < ranks.size_of(group) and not empty:
-            own = map_nested(lambda x: (x[:0] if x.dim() else x).to("cpu", copy=True), batch, torch.is_tensor)
-            empty = to_device(next(filter(None, ranks.gather(own, group))), device)
-        yield batch or empty
-
-
-class _Means:
-    """Means over all ranks' rows of the numbers that each batch reports."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, float] = defaultdict(float)
-        self.rows: dict[str, int] = defaultdict(int)
-
-    def add(self, values: dict[str, float], rows: int) -> None:
-        for name, value in values.items():
-            self.sums[name] += value * rows if rows else 0  # a mean over no rows may be NaN
-            self.rows[name] += rows
-
-    def result(self, group: ranks.Group) -> dict[str, float]:
-        everyone = ranks.gather(self, group)
-        names = dict.fromkeys(name for means in everyone for name in means.sums)
-        return {
-            name: sum(means.sums[name] for means in everyone)
-            / max(sum(means.rows[name] for means in everyone), 1)
-            for name in names
-        }
-
-
-def _train_epoch(
-    model: nn.Module, run: Run, batches: Iterable[Sequence[Any]], max_grad_norm: float | None, bar: Any
-) -> dict[str, float]:
-    parameters = [parameter for group in run.optimizer.param_groups for parameter in group["params"]]
-    means, device = _Means(), run.method.device
-    model.train()
-    for batch in batches:
-        output, rows = model(*batch), len(batch[1])
-        run.optimizer.zero_grad()
-        output.loss.backward()
-        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        # The check has to wait for the device anyway, so the bookkeeping is done on Python's floats.
-        values = {name: value.item() for name, value in {"loss": output.loss, **output.parts}.items()}
-        finite = math.isfinite(norm.item()) and (math.isfinite(values["loss"]) or not rows)
-        if ranks.count(not finite, device, run.group):
-            raise FloatingPointError(_explain_non_finite(values, norm.item(), run))
-        if max_grad_norm is not None:
-            nn.utils.clip_grads_with_norm_(parameters, max_grad_norm, norm)
-        run.optimizer.step()
-        if run.scheduler is not None:
-            run.scheduler.step()
-        run.step += 1
-        means.add(values, rows)
-        if bar is not None:
-            bar.update()
-    return {"epoch": len(run.history) + 1, **means.result(run.group)}
-
-
-def _validation_loss(method: Method, val_loader: Loader) -> float:
-    means = _Means()
-    with evaluating(method):
-        for batch in method._batches(val_loader, "val_loader"):
-            means.add({"loss": method(*batch).loss.item()}, len(batch[1]))
-    return means.result(method.process_group)["loss"]
-
-
-def _explain_non_finite(values: dict[str, float], norm: float, run: Run) -> str:
-    what = "gradient" if math.isfinite(values["loss"]) and not math.isfinite(norm) else "loss"
-    parts = ", ".join(name for name, value in values.items() if name != "loss" and not math.isfinite(value))
-    return (
-        f"non-finite {what} in epoch {len(run.history) + 1}, step {run.step + 1}"
-        f"{f' (parts: {parts})' if parts else ''}; this step was not applied. "
-        "Look for NaN or inf in the batch, lower lr, or set max_grad_norm."
-    )
