@@ -3,6 +3,7 @@
 
 #include "call.h"
 #include "cpu/vector.h"
+#include "math/pack.h"
 
 namespace uq {
 namespace {
@@ -121,16 +122,25 @@ UQ_FN void store_masked([[maybe_unused]] char* address, [[maybe_unused]] Mask ma
 #endif
 }
 
+// As one expression, which the compiler assembles in quarters and not in a chain of single lanes.
+template <int... I>
+UQ_FN Vec gather_float32(const char* address, int64_t step, Indices<I...>) {
+  return Floats{read_unaligned<float>(address + I * step)...};
+}
+UQ_FN Vec gather_float32(const char* address, int64_t step) {
+  return gather_float32(address, step, IndicesBelow<kLanes>::Type{});
+}
+
+UQ_FN void scatter_float32(char* address, int64_t step, Vec values) {
+  UQ_UNROLL
+  for (int i = 0; i < kLanes; ++i) write<float>(address + i * step, values.v[i]);
+}
+
 // Any type and step, `count` lanes. Not inlined, since the main loops seldom come here.
 __attribute__((noinline)) Vec gather(const char* address, int64_t step, Dtype dtype, int count) {
   if (kLanes >= 8 && dtype == Dtype::kFloat32 && step == 4)
     return load_masked<Spacing::kFloat32>(address, first_lanes(count));
-  if (dtype == Dtype::kFloat32 && count == kLanes) {
-    Vec values = 0.0f;  // unrolled, the lanes are inserted in registers
-    UQ_UNROLL
-    for (int i = 0; i < kLanes; ++i) values.v[i] = read_unaligned<float>(address + i * step);
-    return values;
-  }
+  if (dtype == Dtype::kFloat32 && count == kLanes) return gather_float32(address, step);
   if (size_of(dtype) != 2) {
     Vec values = 1.0f;
     for (int i = 0; i < count; ++i) {

@@ -68,12 +68,18 @@ UQ_FN void assign(Vecs& to, Vecs x) {
 // Any type and step. `ragged` is null if every lane has memory behind it.
 __attribute__((noinline)) Vecs gather_lanes(const char* first, int64_t step, Dtype dtype,
                                             const Ragged* ragged) {
+  if (dtype == Dtype::kFloat32 && !ragged) {
+    return Vecs::generate([&](int i) { return gather_float32(first + i * kLanes * step, step); });
+  }
   return Vecs::generate([&](int i) {
     return gather(first + i * kLanes * step, step, dtype, ragged ? ragged->counts[i] : kLanes);
   });
 }
 __attribute__((noinline)) void scatter_lanes(char* first, int64_t step, Dtype dtype, const Ragged* ragged,
                                              const Vecs& x) {
+  if (dtype == Dtype::kFloat32 && !ragged) {
+    return x.each([&](int i, Vec lanes) { scatter_float32(first + i * kLanes * step, step, lanes); });
+  }
   x.each([&](int i, Vec lanes) {
     scatter(first + i * kLanes * step, step, dtype, ragged ? ragged->counts[i] : kLanes, lanes);
   });
