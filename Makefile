@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES = $(shell find csrc tests/cuda/shim tests/install -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo doctor test test-install stress lint format docs bench bench-lm accuracy roofline gpu-check gpu-report build build-cpu clean
+.PHONY: demo doctor test wheel test-wheel test-install stress lint format docs bench bench-lm accuracy roofline gpu-check gpu-report build build-cpu clean
 
 demo: build-cpu
 	$(BIN)/python -m uqkernels demo
@@ -15,9 +15,25 @@ doctor: build
 test: build .venv/has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
-# Slow: installs the package by every route, in environments of its own.
-test-install: .venv/has-test
-	$(BIN)/python -m pytest -v -rs tests/install $(ARGS)
+# Manylinux wheels in dist/, for each supported Python that is installed. They reuse the kernels of `make build`.
+# With micromamba they need only glibc 2.28, as torch's do; without it, this machine's.
+TOOLCHAIN := $(shell [ "$$(uname -m)" = x86_64 ] && command -v micromamba >/dev/null && echo build/glibc-2.28)
+wheel: .venv/has-wheel $(TOOLCHAIN)
+	$(BIN)/python -m tools.wheel $(TOOLCHAIN:%=--toolchain %) $(if $(PYTHONS),--python $(PYTHONS))
+
+# From GCC 11 on, the C++ headers need a newer libstdc++ than manylinux_2_28 allows.
+# The specs file would write this folder's path into the extensions.
+build/glibc-2.28:
+	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge 'gxx_impl_linux-64=10' 'sysroot_linux-64=2.28'
+	rm $@/lib/gcc/*/*/specs
+
+# Installs each wheel where there is no compiler, and runs the doctor and the demo.
+test-wheel: wheel
+	$(BIN)/python -m pytest -v -rs --confcutdir tests/install tests/install/test_wheels.py -k "not op_tests" $(ARGS)
+
+# Slow: that, and every other way to install, each in an environment of its own.
+test-install: wheel
+	$(BIN)/python -m pytest -v -rs --confcutdir tests/install tests/install $(ARGS)
 
 # Slow: an hour of the property tests, the CPU kernels under sanitizers, and 100,000 steps.
 stress: build .venv/has-test
@@ -47,12 +63,13 @@ bench: build-cpu .venv/has-bench bench-lm
 # Losses from hidden states, beside TRL and Liger. An interrupted run continues.
 bench-lm: build-cpu .venv/has-bench-lm
 	$(BIN)/python -m bench.lm --out bench/results/lm.json --page docs/language_models.md
+	$(BIN)/python -m bench.lm_plot bench/results/lm.json
 
 accuracy: build-cpu
 	$(BIN)/python -m bench.accuracy --plot bench/results/accuracy.png --page docs/accuracy.md
 
 roofline: build
-	$(BIN)/python -m bench.roofline --out bench/results/roofline.json --page docs/gpu.md
+	$(BIN)/python -m bench.roofline --out bench/results/roofline.json --page docs/internals/cuda.md
 
 # Installs nothing: it uses the torch, pytest and hypothesis of $(PYTHON).
 gpu-check:
@@ -77,4 +94,4 @@ $(BIN)/python:
 	touch $@
 
 clean:
-	rm -rf build uqkernels/*.so
+	rm -rf build dist uqkernels/*.so

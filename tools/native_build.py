@@ -57,6 +57,19 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
 
 
+def find_ninja() -> str:
+    beside_python = shutil.which("ninja", path=sysconfig.get_path("scripts"))
+    return os.environ.get("NINJA") or shutil.which("ninja") or beside_python or "ninja"
+
+
+def binding_compiler(compiler: list[str]) -> list[str]:
+    """For each module.cpp and the link, which alone decide what glibc and libstdc++ an extension needs.
+
+    So an old toolchain can make a wheel portable, while the kernels keep a new compiler and their objects.
+    """
+    return shlex.split(os.environ.get("UQKERNELS_BINDING_CXX", "")) or compiler
+
+
 def host_command(compiler: list[str], *flags: str) -> list[str]:
     return [*compiler, *_COMMON, *_HOST, *flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
 
@@ -103,9 +116,9 @@ def cpu_module_unit(compiler: list[str], *flags: str) -> Unit:
 
 
 def build_cpu(compiler: list[str], folder: Path, output: Path, *flags: str) -> None:
-    flags = (*_openmp_flags(compiler), *flags)
-    units = [*cpu_kernel_units(compiler, *flags), cpu_module_unit(compiler, *flags)]
-    build(units, [*compiler, *flags], folder, output)
+    flags, binding = (*_openmp_flags(compiler), *flags), binding_compiler(compiler)
+    units = [*cpu_kernel_units(compiler, *flags), cpu_module_unit(binding, *flags)]
+    build(units, [*binding, *flags], folder, output)
 
 
 def architecture_flags(nvcc: str, wanted: str | None) -> list[str]:
@@ -134,8 +147,8 @@ def device_command(nvcc: str, *flags: str) -> list[str]:
     return [nvcc, *_COMMON, *_DEVICE, *flags]
 
 
-def cuda_units(command: list[str], csrc: Path = CSRC) -> list[Unit]:
-    """The kernels are compiled in parts, so that they build in parallel."""
+def cuda_units(command: list[str], csrc: Path = CSRC, binding: list[str] | None = None) -> list[Unit]:
+    """The kernels are compiled in parts, so that they build in parallel. `binding` compiles module.cpp."""
     parts = [
         Unit(
             f"{access}_{direction}",
@@ -145,18 +158,21 @@ def cuda_units(command: list[str], csrc: Path = CSRC) -> list[Unit]:
         for access in ("Packed8", "Strided4", "Float4", "UnalignedRows", "Planes", "AlignedRows")
         for backward, direction in enumerate(("forward", "backward"))
     ]
-    module = Unit("module", csrc / "cuda" / "module.cpp", [*command, *python_includes()])
+    module = Unit("module", csrc / "cuda" / "module.cpp", [*(binding or command), *python_includes()])
     return [*parts, Unit("total", csrc / "cuda" / "total.cu", command), module]
 
 
 def build_cuda(compiler: list[str], nvcc: str, folder: Path, output: Path) -> None:
     architectures = architecture_flags(nvcc, os.environ.get("TORCH_CUDA_ARCH_LIST"))
     # nvcc takes a bare program, and CXX may be something like "ccache g++ -pthread".
-    target = ["-ccbin", [*takewhile(lambda word: not word.startswith("-"), compiler)][-1], *architectures]
+    kernels, binding = (
+        ["-ccbin", [*takewhile(lambda word: not word.startswith("-"), host)][-1], *architectures]
+        for host in (compiler, binding_compiler(compiler))
+    )
     flags = ["-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
-    units = cuda_units(device_command(nvcc, *target, *flags))
+    units = cuda_units(device_command(nvcc, *kernels, *flags), binding=device_command(nvcc, *binding, *flags))
     # The static runtime lets the module load where there is no driver, and beside any torch.
-    build(units, [nvcc, *target, "-cudart=static", "-Xlinker=--exclude-libs=ALL"], folder, output)
+    build(units, [nvcc, *binding, "-cudart=static", "-Xlinker=--exclude-libs=ALL"], folder, output)
 
 
 def build(units: Sequence[Unit], link: list[str], folder: Path, output: Path) -> None:
@@ -179,9 +195,8 @@ def build(units: Sequence[Unit], link: list[str], folder: Path, output: Path) ->
         lines.append(f"  flags = {escaped(shlex.join(unit.command))}")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "build.ninja").write_text("\n".join(lines) + "\n")
-    ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
     jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count())
-    subprocess.run([ninja, "-C", str(folder), "-j", jobs], check=True)
+    subprocess.run([find_ninja(), "-C", str(folder), "-j", jobs], check=True)
     # Replaced, not overwritten: a running process may have the old library mapped.
     output.parent.mkdir(parents=True, exist_ok=True)
     Path(shutil.copy2(folder / "library.so", output.with_suffix(".new"))).replace(output)

@@ -18,7 +18,7 @@ from .scaling.linear_logits import LinearLogits
 
 _aliases.install()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Decomposition",

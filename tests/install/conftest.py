@@ -27,7 +27,7 @@ def scratch():
 def new_environment(scratch):
     cache = Path(os.environ.get("UQKERNELS_TEST_CACHE") or scratch / "cache").resolve()
     cache.mkdir(parents=True, exist_ok=True)
-    return lambda **options: Environment(Path(tempfile.mkdtemp(dir=scratch)), cache, **options)
+    return lambda *python: Environment(Path(tempfile.mkdtemp(dir=scratch)), cache, *python)
 
 
 @pytest.fixture(scope="session")
@@ -43,16 +43,7 @@ def source(scratch):
 @pytest.fixture(scope="session")
 def sdist(new_environment, source):
     builder = new_environment()
-    builder.install("build")
+    builder.add("build", "pip")
     builder.python("-m", "build", "--sdist", "--outdir", ".", source)
     (archive,) = builder.folder.glob("*.tar.gz")
-    return archive
-
-
-@pytest.fixture(scope="session")
-def wheel(new_environment, source):
-    """Built as `pip install .` builds it, where there is no torch at all."""
-    builder = new_environment()
-    builder.pip("wheel", "--no-deps", source, UQKERNELS_CUDA=0)
-    (archive,) = builder.folder.glob("*.whl")
     return archive

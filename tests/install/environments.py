@@ -4,11 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tools.native_build import ROOT
+from tools.wheel import find_python, wheels_for
+
+OLDEST_TORCH, NEWEST_TORCH = "2.11", "2.16"
+# The extensions do not link torch, so each Python gets one release. The newest has no build for Python 3.10.
+TORCH_OF = {"3.10": OLDEST_TORCH, "3.11": NEWEST_TORCH, "3.12": OLDEST_TORCH, "3.13": NEWEST_TORCH}
 
 _NOT_INHERITED = ("UQKERNELS_", "PYTHON", "PYTEST_", "TRITON_", "TORCH_", "CXX", "VIRTUAL_ENV")
 
@@ -29,13 +33,11 @@ def program(name):
     return shutil.which(name) or pytest.skip(f"needs {name}")
 
 
-def find_python(version):
-    """On the PATH, or else among pyenv's, whose shims refuse a version that is not selected."""
-    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
-    for python in [shutil.which(f"python{version}"), *pyenv.glob(f"versions/{version}.*/bin/python")]:
-        if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
-            return python
-    return pytest.skip(f"needs Python {version}")
+def manylinux_wheel(python):
+    """The one that `make wheel` built."""
+    find_python(python) or pytest.skip(f"needs Python {python}")
+    (wheel,) = wheels_for(python) or pytest.skip(f"make wheel built none for Python {python}")
+    return wheel
 
 
 def files_of(repository):
@@ -59,35 +61,52 @@ def copy_repository(folder):
 class Environment:
     """A new virtual environment. Its commands run in a folder that holds no copy of the package."""
 
-    def __init__(self, folder, cache, python=sys.executable):
-        self.folder, self.cache = folder, cache
-        run(python, "-m", "venv", "venv", cwd=folder)
+    def __init__(self, folder, cache, python="3.11"):
+        self.folder, self.cache, self.torch = folder, cache, TORCH_OF[python]
+        self.executable, self.variables = folder / "venv/bin/python", {}
+        interpreter = find_python(python) or pytest.skip(f"needs Python {python}")
+        run(interpreter, "-m", "venv", "--without-pip", "venv", cwd=folder)
         (self.site_packages,) = folder.glob("venv/lib/python*/site-packages")
 
     def python(self, *arguments, **variables):
-        return run(self.folder / "venv/bin/python", *arguments, cwd=self.folder, **variables)
+        return run(self.executable, *arguments, cwd=self.folder, **self.variables | variables)
+
+    def without_a_compiler(self):
+        self.variables["PATH"] = self.executable.parent
+        return self
 
     def pip(self, *arguments, compiler="c++", **variables):
         """Builds are isolated, and pip caches no wheel. With ccache, routes share equal object files."""
-        if compiler and shutil.which("ccache"):
+        if shutil.which("ccache"):
             compiler = f"ccache {compiler}"
-        settings = {"CXX": compiler} if compiler else {}
+        settings = {} if "PATH" in self.variables else {"CXX": compiler}
         settings |= {"CCACHE_DIR": self.cache / "ccache", "CCACHE_BASEDIR": self.folder.parent}
         settings |= {"TMPDIR": self.folder, "PIP_NO_CACHE_DIR": 1}
-        return self.python("-m", "pip", *arguments, **settings | variables)
+        pip = [sys.executable, "-m", "pip", "--python", self.executable]
+        return run(*pip, *arguments, cwd=self.folder, **self.variables | settings | variables)
 
-    def install(self, *requirements, **options):
-        # Bytecode for the few modules that get imported is quicker to make when they are.
-        return self.pip("install", "--no-compile", *requirements, **options)
+    def install(self, *package, **options):
+        """With pip, as a user would, but alone: pip's own settings might make it replace torch."""
+        return self.pip("install", "--no-deps", *package, **options)
 
-    def with_torch(self, version):
-        """Gigabytes, so environments share one folder of torch and its own requirements, and nothing else."""
-        shared = self.cache / f"torch{version}-{self.site_packages.parent.name}"
+    def _uv_install(self, *arguments):
+        """uv links files from its cache, so the environments share them, the CUDA libraries included."""
+        uv = [sys.executable, "-m", "uv", "--no-python-downloads", "--cache-dir", self.cache / "uv"]
+        run(*uv, "pip", "install", "--python", self.executable, *arguments, cwd=self.folder)
+
+    def add(self, *requirements):
+        """With all that they need but torch."""
+        (self.folder / "excluded.txt").write_text("torch\n")
+        self._uv_install("--excludes", "excluded.txt", *requirements)
+
+    def with_torch(self):
+        """Environments share one folder of torch and its own requirements, and with that its bytecode."""
+        shared = self.cache / f"torch{self.torch}-{self.site_packages.parent.name}"
         if not shared.exists():
-            self.install("--target", self.folder / "download", f"torch=={version}.*")
+            self._uv_install("--target", "download", f"torch=={self.torch}.*")
             shutil.move(self.folder / "download", shared)
         (self.site_packages / "shared-torch.pth").write_text(f"{shared}\n")
-        self.torch = version
+        self.add("numpy")
         return self
 
     def doctor(self, home=None):
@@ -100,9 +119,10 @@ class Environment:
     def run_op_tests(self, source, backends, selection, examples=4):
         """The tests themselves fail unless the backend that they name launches a kernel."""
         self.doctor()
-        self.install("hypothesis", "mpmath", "pytest")
+        self.add("hypothesis", "mpmath", "pytest")
         for name in ("tests", "tools"):
             shutil.copytree(source / name, self.folder / name, dirs_exist_ok=True)
+        shutil.copy(source / "pyproject.toml", self.folder)  # for pytest's settings
         settings = {"UQKERNELS_TEST_BACKENDS": backends, "HYPOTHESIS_EXAMPLES": examples}
         self.python(
             "-m", "pytest", "-q", "--tb=short", "tests/ops", "tests/runtime", "-k", selection, **settings

@@ -1,10 +1,11 @@
 """The sdist and the wheel hold what they must, and nothing else."""
 
-import sysconfig
+import platform
+import shutil
 import tarfile
 import zipfile
 
-from tests.install.environments import copy_repository, files_of
+from tests.install.environments import files_of, manylinux_wheel
 
 SYMLINK = "uqkernels/triton_kernels"
 
@@ -19,7 +20,7 @@ def _package(source):
 
 def _packed(wheel):
     with zipfile.ZipFile(wheel) as archive:
-        return {name for name in archive.namelist() if ".dist-info/" not in name}
+        return {name for name in archive.namelist() if ".dist-info/" not in name and name[-1] != "/"}
 
 
 def test_the_sdist_holds_what_a_build_needs(sdist, source):
@@ -31,18 +32,19 @@ def test_the_sdist_holds_what_a_build_needs(sdist, source):
     assert packed - generated == wanted
 
 
-def test_the_wheel_holds_the_package_and_its_extension(wheel, source):
-    extension = f"uqkernels/_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"
-    assert _packed(wheel) == _package(source) | {extension, "uqkernels/py.typed"}
+def test_the_wheel_holds_the_package_and_its_extensions(source):
+    wheel = manylinux_wheel("3.11")
+    extensions = {f"uqkernels/_{x}.cpython-311-{platform.machine()}-linux-gnu.so" for x in ("cpu", "cuda")}
+    assert _packed(wheel) == _package(source) | extensions
     with zipfile.ZipFile(wheel) as archive:
         (metadata,) = (archive.read(name) for name in archive.namelist() if name.endswith("/METADATA"))
     required = [line for line in metadata.decode().splitlines() if line.startswith("Requires-Dist")]
     assert [line.split()[1] for line in required if "extra ==" not in line] == ["torch>=2.11", "numpy"]
 
 
-def test_a_second_build_packs_nothing_left_by_the_first(new_environment):
+def test_a_wheel_packs_no_litter_and_nothing_left_by_an_earlier_build(new_environment, source):
     builder = new_environment()
-    checkout = copy_repository(builder.folder / "checkout")
+    checkout = shutil.copytree(source, builder.folder / "checkout", symlinks=True)
     (checkout / "uqkernels/since_removed.py").touch()
     for _ in range(2):
         builder.pip("wheel", "--no-deps", checkout, CXX="")

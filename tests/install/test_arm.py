@@ -4,11 +4,11 @@ Python and torch stay on the host, with a `_cpu` module that has no kernels: it 
 pipe to the Arm program (remote/).
 """
 
+import sys
 import sysconfig
 from pathlib import Path
 
 from tests.install.environments import program, run
-from tests.install.test_routes import NEWEST_TORCH
 from tools import native_build
 
 REMOTE = Path(__file__).parent / "remote"
@@ -32,7 +32,9 @@ def _build_client(folder, server_command, output):
 
 def test_the_portable_kernels_on_aarch64(new_environment, source):
     qemu = program("qemu-aarch64")
-    environment = new_environment().with_torch(NEWEST_TORCH)
+    environment = new_environment(
+        "{}.{}".format(*sys.version_info)
+    ).with_torch()  # the client is built for it
     server = _build_server(environment.cache / "aarch64")
     environment.install(source, CXX="")
     extension = environment.site_packages / f"uqkernels/_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"
