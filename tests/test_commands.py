@@ -21,6 +21,11 @@ def test_the_demo_trains_on_the_simd_kernels(capsys, monkeypatch, tmp_path):
     results = re.findall(r"accuracy on digits 0-6: ([\d.]+)%; AUROC of .* 7-9: ([\d.]+)%", text)
     assert len(results) == 3
     assert all(float(accuracy) > 95 and float(auroc) > 85 for accuracy, auroc in results)
+    perplexities = re.search(r"reference: (\S+) .* alone: (\S+)\)\n.*: (\S+)", text).groups()
+    teacher, by_frequency, student = map(float, perplexities)
+    assert max(teacher, student) < 0.9 * by_frequency
+    surest, least_sure = map(float, re.search(r"right for ([\d.]+)% .* and ([\d.]+)%", text).groups())
+    assert surest > 2 * least_sure
     assert re.search(r"is 153\.00 in float64\n.* gives (?!153\.0).* and uqkernels 153\.00", text)
 
 

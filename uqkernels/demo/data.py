@@ -1,6 +1,9 @@
-"""The demo's data, from the sets that scikit-learn ships."""
+"""The demo's data, from the sets that scikit-learn ships and the text of Python's own `help`."""
 
+import re
+from collections import Counter
 from functools import cache
+from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
@@ -8,6 +11,7 @@ from sklearn.datasets import load_diabetes, load_digits
 from torch import Tensor
 
 KNOWN_DIGITS = 7
+VOCABULARY, CONTEXT = 1000, 2
 
 
 class Split(NamedTuple):
@@ -32,6 +36,14 @@ class Diabetes(NamedTuple):
     test: Split
 
 
+class Words(NamedTuple):
+    """Each word `y` with those before it, `x`. The rare words share the last id."""
+
+    vocabulary: list[str]
+    train: Split
+    test: Split
+
+
 def _split(x: Tensor, y: Tensor) -> list[Split]:
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
     return [Split(x[part], y[part]) for part in order.tensor_split([int(0.6 * len(x)), int(0.75 * len(x))])]
@@ -52,3 +64,21 @@ def diabetes(device: torch.device) -> Diabetes:
     splits = _split(*(torch.tensor(array, dtype=torch.float32, device=device) for array in arrays))
     std, mean = torch.std_mean(splits[0].x, 0)
     return Diabetes(*(Split((x - mean) / std, y) for x, y in splits))
+
+
+@cache
+def words(device: torch.device) -> Words:
+    """Every tenth paragraph of prose is for the test. The topics repeat each other, so each counts once."""
+    paragraphs = dict.fromkeys(x for text in topics.values() for x in text.split("\n\n") if x[:1].isalpha())
+    split = [re.findall(r"[a-z]+|[.,]", paragraph.lower()) for paragraph in paragraphs]
+    train = [word for index, paragraph in enumerate(split) if index % 10 for word in paragraph]
+    test = [word for paragraph in split[::10] for word in paragraph]
+    ids = {word: index for index, (word, _) in enumerate(Counter(train).most_common(VOCABULARY - 1))}
+
+    def windows(text: list[str]) -> Split:
+        rows = torch.tensor([ids.get(word, len(ids)) for word in text], device=device).unfold(
+            0, CONTEXT + 1, 1
+        )
+        return Split(rows[:, :-1], rows[:, -1])
+
+    return Words([*ids, "…"], windows(train), windows(test))

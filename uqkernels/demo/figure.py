@@ -1,4 +1,4 @@
-"""The demo's figure: each plot of `uqkernels.plot` on the models just trained, and the KL's accuracy."""
+"""The demo's figure: the plots of `uqkernels.plot` on the models just trained, and the KL's accuracy."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,8 +9,8 @@ from torch import Tensor
 import uqkernels as uq
 from uqkernels import plot
 from uqkernels._extras import require
-from uqkernels.demo import classifiers, fisher8, kernels
-from uqkernels.demo.data import Split, diabetes, digits
+from uqkernels.demo import classifiers, fisher8, kernels, language_model
+from uqkernels.demo.data import Split, diabetes, digits, words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -71,6 +71,14 @@ def _kl_accuracy(ax: "Axes", device: torch.device) -> None:
     ax.legend(loc="upper left")
 
 
+def _text(ax: "Axes", device: torch.device) -> None:
+    vocabulary, _, (context, ids) = words(device)
+    entropy = uq.entropy(language_model.trained_teacher(device)(context[:70]))
+    text = [vocabulary[index] for index in ids[:70].tolist()]
+    text = [word if word in ".," else f" {word}" for word in text]
+    plot.tokens(text, entropy, width=130, score_name="entropy before the word, in nats", ax=ax)
+
+
 PANELS = {
     "Digits 0-6 against the unseen 7-9": _histograms,
     "Calibration on noisy digits": _reliability,
@@ -78,6 +86,7 @@ PANELS = {
     "Known digits above, unseen below": _mosaic,
     "Fisher8 on the diabetes data": _bands,
     "The KL of a confident model": _kl_accuracy,
+    "The language model on held-out text (… is a rare word)": _text,
 }
 
 
@@ -85,12 +94,15 @@ def save(path: Path, device: torch.device) -> str:
     """Draws the figure and says what became of it; the rest of the demo stands without it."""
     try:
         figure = require("matplotlib.figure", "matplotlib", "the figure").Figure(
-            (14, 8), layout="constrained"
+            (14, 10), layout="constrained"
         )
     except ImportError as error:
         return f"not saved: {error}"
-    for number, (title, draw) in enumerate(PANELS.items(), 1):
-        draw(figure.add_subplot(2, 3, number, title=title), device)
+    grid = figure.add_gridspec(3, 3, height_ratios=(2, 2, 1))
+    for place, (title, draw) in zip(
+        [*(grid[index] for index in range(6)), grid[2, :]], PANELS.items(), strict=False
+    ):
+        draw(figure.add_subplot(place, title=title), device)
     try:
         figure.savefig(path)
     except OSError as error:

@@ -4,17 +4,19 @@ from pathlib import Path
 
 import torch
 
-from uqkernels.demo import classifiers, etn, figure, fisher8, gem, guide, kernels
+from uqkernels.demo import classifiers, etn, figure, fisher8, gem, guide, kernels, language_model
 from uqkernels.runtime.backends import selection
 
 PARTS = {
     "Evidential classifier": classifiers.evidential,
     "Mixture of heads": classifiers.mixture,
     "Ensemble": classifiers.ensemble,
+    "Language model": language_model.run,
     "Fisher8 regressor": fisher8.run,
     "GEM-FI": gem.run,
     "ETN": etn.run,
     "GUIDE": guide.run,
+    "Speed of distillation": kernels.distillation_speed,
     "Speed of the Dirichlet KL": kernels.speed,
     "Accuracy of the Dirichlet KL": kernels.accuracy,
 }
