@@ -1,12 +1,13 @@
 """The benchmark of losses from hidden states compares like with like, and continues an interrupted run."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from bench import lm
+from bench import lm, lm_plot
 
 
 @pytest.mark.parametrize("op", ["token_scores", "js_divergence", "kl_divergence"])
@@ -42,3 +43,9 @@ def test_an_interrupted_run_continues_and_fills_the_page(tmp_path, monkeypatch):
     assert not json.loads(out.read_text())["unfinished"]
     assert "| `evidential_loss` | `LinearLogits` |" in page.read_text()
     assert "failed" not in page.read_text()
+
+
+def test_the_plot_is_drawn_from_the_committed_results(tmp_path):
+    results = json.loads((Path(lm.__file__).parent / "results/lm.json").read_text())
+    lm_plot.plot(results, tmp_path / "lm.png")
+    assert (tmp_path / "lm.png").read_bytes().startswith(b"\x89PNG")
