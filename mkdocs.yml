@@ -9,8 +9,8 @@ watch: [README.md, uqkernels]
 nav:
   - Overview: README.md
   - Jobs:
+      - Classification: docs/classification.md
       - Language models: docs/language_models.md
-      - Modules: docs/modules.md
       - Many devices: docs/distributed.md
   - Methods:
       - GEM-FI: docs/gem.md
@@ -22,12 +22,13 @@ nav:
       - API: docs/api.md
       - The ops: docs/ops.md
       - Which score to use: docs/scores.md
+      - Metrics and plots: docs/metrics.md
+      - With the rest of PyTorch: docs/torch.md
       - Warnings: docs/warnings.md
       - Limits: docs/limits.md
       - Accuracy: docs/accuracy.md
       - Benchmarks: docs/benchmarks.md
       - GPU kernels: docs/gpu.md
-      - Triton: docs/triton.md
       - Installing: docs/install.md
       - Upgrading: docs/upgrading.md
       - Migrating: docs/migrating.md
@@ -36,6 +37,9 @@ nav:
       - Architecture: docs/internals/architecture.md
       - One call: docs/internals/call.md
       - Decisions: docs/internals/decisions.md
+      - CUDA kernels: docs/internals/cuda.md
+      - Triton kernels: docs/internals/triton.md
+      - Packaging: docs/internals/packaging.md
       - Studies: experiments/README.md
       - Data: docs/data.md
 

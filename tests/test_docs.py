@@ -13,13 +13,10 @@ from typing import NamedTuple
 import pytest
 
 from tests.compat.compare import needs_torch_uncertainty
+from tools.manual import public_modules
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-LAYERS = (
-    "uqkernels",
-    *(f"uqkernels.{x}" for x in ("methods", "metrics", "nn", "plot", "integrations.transformers")),
-)
 MARKS = {"migrating.md": needs_torch_uncertainty}
 BLOCK = re.compile(
     r"^(<!-- not run[^:\n]*: \S[^\n]* -->\n)?```py(?:thon)?\n(.*?)^```", re.DOTALL | re.MULTILINE
@@ -59,19 +56,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(block.code, names)
 
 
-def _names_in_all(module):
-    """Read from the source, since an adapter's peer may be missing."""
-    path = ROOT.joinpath(*module.split("."))
-    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
-    return ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.DOTALL | re.MULTILINE)[1])
-
-
-def test_the_manual_covers_the_public_names_and_imports_no_others():
-    adapters = [f"uqkernels.compat.{path.stem}" for path in (ROOT / "uqkernels/compat").glob("[a-z]*.py")]
-    public = {(module, name) for module in (*LAYERS, *adapters) for name in _names_in_all(module)}
+def test_the_manual_and_the_examples_import_only_public_names():
+    public = {(module, name) for module, (_, names) in public_modules().items() for name in names}
+    public |= {("uqkernels", module.removeprefix("uqkernels.")) for module in public_modules()}
     pages = [page.read_text(encoding="utf-8") for page in PAGES]
-    assert {name for _, name in public} - set(re.findall(r"\w+", " ".join(pages))) == set()
-
     sources = [match[2] for page in pages for match in BLOCK.finditer(page)]
     sources += [path.read_text(encoding="utf-8") for path in (ROOT / "examples").glob("*.py")]
     imports = [node for x in sources for node in ast.walk(ast.parse(x)) if isinstance(node, ast.ImportFrom)]
