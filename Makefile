@@ -24,7 +24,7 @@ wheel: .venv/has-wheel $(TOOLCHAIN)
 # From GCC 11 on, the C++ headers need a newer libstdc++ than manylinux_2_28 allows.
 # The specs file would write this folder's path into the extensions.
 build/glibc-2.28:
-	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge 'gxx_impl_linux-64=10' 'sysroot_linux-64=2.28'
+	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge 'gxx_impl_linux-64=10' 'sysroot_linux-64=2.28'
 	rm $@/lib/gcc/*/*/specs
 
 # Installs each wheel where there is no compiler, and runs the doctor and the demo.
