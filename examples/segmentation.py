@@ -1,8 +1,8 @@
 """Evidential segmentation: a class and its uncertainty for every pixel, saved to segmentation.png.
 
-The scenes are drawn here: a red and a green disc on a noisy ground. The uncertainty finds the wrong pixels,
-along the outlines. It does not find a blue disc, which training never showed: the network extrapolates and
-takes it for very sure ground. docs/scores.md says what to use against that.
+The scenes are drawn here: a red and a green disc on a noisy ground. The entropy finds the wrong pixels, along
+the outlines. A blue disc, which training never showed, gets the most evidence of all, since the network
+extrapolates. The density of the features takes that evidence away.
 """
 
 import matplotlib.pyplot as plt
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from uqkernels import metrics, plot
-from uqkernels.nn import EvidentialHead, KLAnnealing
+from uqkernels.nn import EvidentialHead, FeatureDensity, KLAnnealing
 
 SIZE, STEPS, BLUE = 32, 150, 3
 COLOURS = torch.tensor([[0.4, 0.4, 0.3], [0.9, 0.2, 0.2], [0.2, 0.8, 0.2], [0.3, 0.3, 0.9]])
@@ -28,9 +28,10 @@ def scenes(count, discs):
 
 torch.manual_seed(0)
 head = EvidentialHead(12, num_classes=3, dim=1)
-model = nn.Sequential(
-    nn.Conv2d(3, 12, 3, padding=1), nn.ReLU(), nn.Conv2d(12, 12, 3, padding=1), nn.ReLU(), head
+backbone = nn.Sequential(
+    nn.Conv2d(3, 12, 3, padding=1), nn.ReLU(), nn.Conv2d(12, 12, 3, padding=1), nn.ReLU()
 )
+model = nn.Sequential(backbone, head)
 annealing = KLAnnealing(STEPS // 2, cap=0.1)
 optimizer = torch.optim.Adam(model.parameters(), 1e-2)
 for _ in range(STEPS):
@@ -40,23 +41,40 @@ for _ in range(STEPS):
     optimizer.step()
     annealing.step()
 
+model.requires_grad_(False)
+images, labels = scenes(64, discs=2)
+features = backbone(images)
+density = FeatureDensity(12, num_classes=3, dim=1)
+density.fit([(features, labels, head.uncertainty(head(features)).strength)])
+
+
+def predict(images):
+    """The head's own scores, and those with the density. Their fields are [N, H, W]."""
+    features = backbone(images)
+    logits = head(features)
+    alone = head.uncertainty(logits)
+    return alone, head.uncertainty(logits, scale=density(features, alone.strength))
+
+
 images, labels = scenes(32, discs=2)
 odd_images, odd_labels = scenes(32, discs=3)
-with torch.no_grad():
-    result, odd = head.uncertainty(model(images)), head.uncertainty(model(odd_images))  # fields are [N, H, W]
-wrong, blue = result.prediction != labels, odd_labels == BLUE
-print(f"pixel accuracy {1 - wrong.float().mean():.3f}")
-print(f"AUROC of entropy on wrong pixels {metrics.auroc(result.entropy[wrong], result.entropy[~wrong]):.3f}")
-print(f"AUROC of vacuity on blue pixels {metrics.auroc(odd.vacuity[blue], odd.vacuity[~blue]):.3f}")
+results, odd_results, blue = predict(images), predict(odd_images), odd_labels == BLUE
+for name, result, odd in zip(("head alone", "with the density"), results, odd_results, strict=True):
+    right, entropy = result.prediction == labels, result.entropy
+    print(f"{name}: pixel accuracy {right.float().mean():.3f}")
+    print(f"  AUROC of entropy on wrong pixels {metrics.auroc(entropy[~right], entropy[right]):.3f}")
+    print(f"  AUROC of vacuity on blue pixels {metrics.auroc(odd.vacuity[blue], odd.vacuity[~blue]):.3f}")
 
 figure, axes = plt.subplots(
-    2, 4, figsize=(13, 6), layout="constrained", subplot_kw={"xticks": [], "yticks": []}
+    2, 5, figsize=(16, 6), layout="constrained", subplot_kw={"xticks": [], "yticks": []}
 )
-for row, image, scores in zip(axes, (images[0], odd_images[0]), (result, odd), strict=True):
+for row, image, (alone, scaled) in zip(axes, (images[0], odd_images[0]), (results, odd_results), strict=True):
     row[0].imshow(image.permute(1, 2, 0).clamp(0, 1).numpy())
-    row[1].imshow(COLOURS[scores.prediction[0]].numpy())
-    plot.uncertainty_map(image, scores.entropy[0], score_name="nats", ax=row[2])
-    plot.uncertainty_map(image, scores.vacuity[0], log=True, score_name="", ax=row[3])
-for ax, title in zip(axes[0], ("image", "prediction", "entropy", "vacuity"), strict=True):
+    row[1].imshow(COLOURS[scaled.prediction[0]].numpy())
+    plot.uncertainty_map(image, alone.entropy[0], vmin=0, vmax=1.1, score_name="nats", ax=row[2])
+    for ax, scores in zip(row[3:], (alone, scaled), strict=True):
+        plot.uncertainty_map(image, scores.vacuity[0], log=True, vmin=1e-4, vmax=1, score_name="", ax=ax)
+titles = "image", "prediction", "entropy, head alone", "vacuity, head alone", "vacuity, with the density"
+for ax, title in zip(axes[0], titles, strict=True):
     ax.set_title(title)
 figure.savefig("segmentation.png")

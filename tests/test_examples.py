@@ -21,12 +21,11 @@ def test_segmentation(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("MPLBACKEND", "agg")
     names = run("segmentation.py")
     names["plt"].close(names["figure"])
-    accuracy, on_errors, on_unseen = (
-        float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()
-    )
-    assert accuracy > 0.97
-    assert on_errors > 0.9
-    assert on_unseen < 0.5  # the failure that the example and docs/scores.md describe
+    printed = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    (accuracy, on_errors, on_unseen), with_density = printed[:3], printed[3:]
+    assert with_density[0] == accuracy > 0.97
+    assert min(on_errors, with_density[1]) > 0.9
+    assert on_unseen < 0.5 < 0.95 < with_density[2]
     assert (tmp_path / "segmentation.png").stat().st_size > 10_000
 
 

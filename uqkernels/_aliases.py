@@ -6,10 +6,10 @@ from types import ModuleType
 
 
 def _now_in(module: str, names: str) -> dict[str, str]:
-    return dict.fromkeys(names.split(), f"uqkernels.{module}")
+    return {name: f"uqkernels.{module}.{name}" for name in names.split()}
 
 
-#: For each old module, the module that now holds each of its names.
+#: For each old module, the present path of each of its names.
 MOVED: dict[str, dict[str, str]] = {
     "uqkernels.backends": {},
     "uqkernels.backends.selection": _now_in("runtime.backends.selection", "active_backend use_backend"),
@@ -21,7 +21,10 @@ MOVED: dict[str, dict[str, str]] = {
     "uqkernels.methods.fisher8_diagnostics": _now_in(
         "methods.fisher8.diagnostics", "StepReadout local_kl_variance"
     ),
-    "uqkernels.methods.gem_density": _now_in("methods.gem.density", "ClassGaussians Support"),
+    "uqkernels.methods.gem_density": {
+        **_now_in("nn.gaussians", "ClassGaussians"),
+        "Support": "uqkernels.nn.density.FeatureDensity",
+    },
     "uqkernels.methods.gem_settings": _now_in("methods.gem.settings", "Settings"),
     "uqkernels.methods.guide_blocks": _now_in(
         "methods.guide.blocks", "CosineHead ResidualBlock ResidualMLP resnet32"
@@ -41,7 +44,8 @@ class _MovedModule(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name not in MOVED[self.__name__]:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(MOVED[self.__name__][name]), name)
+        module, _, new_name = MOVED[self.__name__][name].rpartition(".")
+        return getattr(importlib.import_module(module), new_name)
 
 
 def install() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from uqkernels import dirichlet_uncertainty, evidential_loss
 from uqkernels.methods import Method, MethodOutput
 from uqkernels.methods.base import Loader, evaluating
-from uqkernels.methods.gem.density import ClassGaussians
+from uqkernels.nn.gaussians import ClassGaussians
 
 CNN_FEATURES = 128
 

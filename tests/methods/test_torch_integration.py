@@ -14,8 +14,9 @@ from tests.methods.helpers import assert_identical
 from tests.support.calls import tensors_of
 from tests.support.concurrency import in_forked_worker, in_threads
 from tests.support.methods import NAMES, batch_for, every_method, fixed_draws, trained
-from uqkernels.methods import ImageClassifierAdapter, apply_spectral_norm, etn, gem
+from uqkernels.methods import ImageClassifierAdapter, apply_spectral_norm, etn
 from uqkernels.methods.base import map_nested
+from uqkernels.nn import gaussians
 
 
 @pytest.fixture(autouse=True)
@@ -74,8 +75,8 @@ def test_export_keeps_the_gradients(name):
 @every_method
 def test_an_exported_predictor_serves_other_batch_sizes(name, monkeypatch):
     # The second batch is beyond the size at which GEM and ETN start to work in blocks.
-    monkeypatch.setattr(gem.density, "_BLOCK_ELEMENTS", 240)
-    monkeypatch.setattr(etn.model, "_BLOCKING_THRESHOLD", 60)
+    monkeypatch.setattr(gaussians, "_BLOCK_ELEMENTS", 240)
+    monkeypatch.setattr(etn.blocks, "_BLOCKING_THRESHOLD", 60)
     model, x, other = trained(name), batch_for(name)[0], batch_for(name, 50)[0]
     rows = map_nested(lambda _: {0: torch.export.Dim.DYNAMIC}, (x,), torch.is_tensor)
     exported = torch.export.export(Predictor(model), (x,), dynamic_shapes=rows)

@@ -11,13 +11,13 @@ from torch.utils.data import DataLoader, default_collate
 
 import uqkernels as uq
 from tests.support.calls import CALLS, logits, tensors_of
-from tests.support.methods import batch_for, make
+from tests.support.methods import batch_for, make, trained
 
 Z = logits(6, 3, 5)
 
 
 def predict(name):
-    return lambda: make(name).eval().predict(batch_for(name, rows=6)[0])
+    return lambda: trained(name).predict(batch_for(name, rows=6)[0])
 
 
 RESULTS = {

@@ -1,6 +1,7 @@
 """The losses as modules, two output layers, and a schedule for the KL's weight."""
 
 from .annealing import KLAnnealing
+from .density import FeatureDensity
 from .heads import EvidentialHead, MixtureHead
 from .losses import (
     DirichletKL,
@@ -17,6 +18,7 @@ __all__ = [
     "DirichletKL",
     "EvidentialHead",
     "EvidentialLoss",
+    "FeatureDensity",
     "Fisher8Loss",
     "GaussianNLL",
     "JSDivergence",

@@ -98,7 +98,8 @@ def test_a_language_model_gives_the_logits_of_its_first_generated_token(kind, na
     x = adapter({**inputs, "num_choices": [4, 3, 2]})
     absent = torch.arange(4) >= torch.tensor([[4], [3], [2]])
     torch.testing.assert_close(x[0], alone[:, letters].masked_fill(absent, -torch.inf), **CLOSE)
-    assert_identical(ETN(adapter.hidden_dim, adapter.num_classes).predict(x).probs == 0, absent)
+    etn = ETN(adapter.hidden_dim, adapter.num_classes, prior_from_temperature=False)
+    assert_identical(etn.predict(x).probs == 0, absent)
 
 
 def test_bad_input_is_named():
@@ -117,3 +118,15 @@ def test_bad_input_is_named():
         ImageClassifierAdapter(nn.Identity())
     with pytest.raises(ValueError, match="needs a classification head"):
         ImageClassifierAdapter(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Flatten()))(torch.zeros(1, 3, 2, 2))
+
+
+def test_numpy_images_and_a_collators_dicts_are_taken():
+    torch.manual_seed(0)
+    adapter, images = ImageClassifierAdapter(nn.Linear(4, 3)), torch.rand(5, 4)
+    assert_identical(adapter(images.double().numpy()), adapter(images))
+
+    model, tokenizer = pretrained("CausalLM", "distilbert/distilgpt2")
+    adapter, tokens = LanguageModelAdapter(model, [32, 33]), encode(tokenizer, TEXTS[:1])
+    batch = {**tokens, "labels": torch.tensor([1])}
+    assert_identical(adapter(batch), adapter(tokens))
+    assert_identical(next(iter(adapter.cache([batch]))), [list(adapter(tokens)), batch["labels"]])

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.methods.helpers import assert_identical, assert_same_gradients, batches, reloaded
-from uqkernels import LinearLogits, active_backend, fit, metrics
+from uqkernels import LinearLogits, UsageWarning, active_backend, fit, metrics
 from uqkernels.demo.data import digits
 from uqkernels.methods import ETN, ImageClassifierAdapter
 from uqkernels.methods.etn.posterior import gamma_quantile, inverse_softplus
@@ -18,6 +18,7 @@ from uqkernels.methods.etn.temperature import fit_temperature
 
 TRANSFORMS = ["scalar", "vector", "matrix"]
 PRIOR = Gamma(torch.tensor(21.954451).double(), 2.0954451)
+unprepared = pytest.mark.filterwarnings("ignore:ETN has not been prepared")
 
 
 @functools.cache
@@ -105,8 +106,25 @@ def test_it_starts_at_the_prior_whose_mode_is_the_inverse_temperature():
     assert (paper.posterior.unit.item(), paper.b.item()) == pytest.approx((1, 1))
 
 
-def test_separable_data_stops_at_the_lowest_temperature():
-    assert fit_temperature([(torch.eye(2) / 10, torch.arange(2))]) == pytest.approx(0.01, rel=1e-2)
+@pytest.mark.parametrize("extra", [[], [[0.0, 0.0]] * 3, [[0.0, 0.01]]], ids=["none", "ties", "a near miss"])
+def test_data_without_errors_does_not_make_it_certain(extra):
+    z = torch.tensor([[2.0, -2.0], [-2.0, 2.0]] * 20 + extra)
+    y, model = (torch.arange(len(z)) % 2).index_fill(0, torch.arange(40, len(z)), 0), ETN(1, 2)
+    fit(model, [((z, torch.ones(len(z), 1)), y)], epochs=5, progress=False)
+    confidence = model.predict((torch.tensor([[0.2, -0.2]]), torch.ones(1, 1))).confidence
+    assert confidence.item() == pytest.approx(0.6, abs=0.02)
+
+
+def test_a_timid_model_without_errors_is_sharpened_as_far_as_its_rows_can_show():
+    z = torch.eye(2).repeat(20, 1) / 10 - 1
+    temperature = fit_temperature([(z, z.argmax(1))])
+    assert (z / temperature).softmax(1).max().item() == pytest.approx(41 / 42, rel=1e-3)
+
+
+def test_probabilities_in_place_of_logits_warn():
+    (z, h), y = held_out()
+    with pytest.warns(UsageWarning, match="look like probabilities"):
+        ETN(32, 7).prepare([((z.softmax(1), h), y)])
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
@@ -139,6 +157,7 @@ def test_gamma_quantiles_match_scipy():
     torch.testing.assert_close(gamma_quantile(shape, level), expected, rtol=1e-3, atol=1e-30)
 
 
+@unprepared
 @pytest.mark.parametrize("recipe", ["recommended", "paper"])
 def test_a_tiny_gamma_shape_stays_finite(recipe):
     torch.manual_seed(0)
@@ -153,7 +172,8 @@ def test_a_tiny_gamma_shape_stays_finite(recipe):
 def test_absent_classes_and_ignored_rows_count_for_nothing(recipe):
     (z, h), y = held_out()
     narrow = trained(recipe=recipe)
-    wide = reloaded(narrow, ETN(32, 9, recipe=recipe))
+    with pytest.warns(UsageWarning, match="num_classes was 7"):
+        wide = reloaded(narrow, ETN(32, 9, recipe=recipe))
     padded = F.pad(z, (1, 1), value=-torch.inf)
     padded[0, 0] = 1.0  # A row of another width, which the loss ignores.
     ignored = torch.arange(len(y)) == 0
@@ -189,6 +209,7 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
+@unprepared
 @pytest.mark.parametrize("recipe", ["recommended", "paper"])
 def test_a_scalar_transform_builds_nothing_larger_than_the_logits(recipe):
     if active_backend("cpu") == "reference":
@@ -203,16 +224,18 @@ def test_a_scalar_transform_builds_nothing_larger_than_the_logits(recipe):
     torch.testing.assert_close(result.strength[-1:], model.predict((x[0][-1:], x[1][-1:])).strength)
 
 
+@unprepared
 @pytest.mark.parametrize("transform", ["scalar", "vector"])
 def test_predict_takes_a_batch_of_sequences(transform, monkeypatch):
     torch.manual_seed(0)
     model, z, h = ETN(5, 7, transform), torch.randn(2, 4, 7)[:, :-1], torch.randn(2, 3, 5)
     rows = [vars(model.predict(x)) for x in zip(z, h, strict=True)]
-    monkeypatch.setattr("uqkernels.methods.etn.model._BLOCKING_THRESHOLD", 1)
+    monkeypatch.setattr("uqkernels.methods.etn.blocks._BLOCKING_THRESHOLD", 1)
     wanted = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
     torch.testing.assert_close(vars(model.predict((z, h))), wanted)
 
 
+@unprepared
 def test_predict_takes_logits_that_are_not_stored():
     torch.manual_seed(0)
     model, h = ETN(5, 7), torch.randn(2, 3, 5)
@@ -250,6 +273,7 @@ Z, H, Y = torch.zeros(2, 3), torch.zeros(2, 5), torch.zeros(2, dtype=torch.long)
         (lambda: ETN(5, 3)((Z, H), Y[:, None]), ValueError, r"shape \[2\], one class a row, got \[2, 1\]"),
         (lambda: ETN(5, 3)((torch.eye(2, 3).log(), H), Y), ValueError, "whose logit is -inf"),
         (lambda: ETN(5, 3).prepare([((Z, H), Y + 3)]), ValueError, r"classes in \[0, 3\)"),
+        (lambda: ETN(5, 3).prepare([((Z, H), Y - 100)]), ValueError, "needs a labelled row"),
         (lambda: ETN(5, 3).prepare([((Z / 0, H), Y)]), ValueError, "logits must be finite"),
     ],
 )

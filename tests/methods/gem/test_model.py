@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributions import Categorical, Dirichlet, kl_divergence
 
 from tests.methods.helpers import assert_identical, assert_same_gradients, batches, reloaded
-from uqkernels import fit, metrics
+from uqkernels import UsageWarning, fit, metrics
 from uqkernels.demo.data import digits
 from uqkernels.methods import GEM, apply_spectral_norm
 
@@ -150,11 +150,38 @@ def test_without_validation_data_every_tenth_row_is_held_out():
 
 def test_the_density_and_the_virtual_outliers_wait_for_the_first_fit():
     model, (x, y) = make(), digits().train
-    assert (model.predict(x).rho == 1).all()
+    with pytest.warns(UsageWarning, match="density has not been fitted"):
+        assert (model.predict(x).rho == 1).all()
     assert model(x, y).parts["outlier_energy"] == 0
     model.end_epoch(batches(x, y))
     assert model.predict(x).rho.min() < 0.5
     assert model(x, y).parts["outlier_energy"] > 0
+
+
+@pytest.mark.parametrize("loader", [0, 1], ids=["train", "validation"])
+def test_one_nan_row_is_refused_and_the_model_is_as_it_was(trained, loader):
+    model, data = copy.deepcopy(trained), [(x.clone(), y) for x, y in digits()[:2]]
+    data[loader][0][3, 5] = torch.nan
+    with pytest.raises(FloatingPointError, match="finite features"):
+        model.end_epoch(batches(*data[0]), batches(*data[1]))
+    assert_identical(model.state_dict(), trained.state_dict())
+
+
+def test_validation_inputs_need_no_labels():
+    (x, y), models = digits().validation, (make(), make())
+    for model, labels in zip(models, (y, torch.full_like(y, -100)), strict=True):
+        model.end_epoch(batches(*digits().train), batches(x, labels))
+    assert_identical(*(model.predict(x).rho for model in models))
+
+
+def test_numpy_and_float64_inputs_are_taken(trained):
+    (x, y), losses = digits().test, []
+    arrays = x.double().numpy(), y.numpy(), x[:3].double().numpy()
+    assert_identical(vars(trained.predict(arrays[0])), vars(trained.predict(x)))
+    for batch in (arrays, (x, y, x[:3])):
+        torch.manual_seed(0)
+        losses.append(trained(*batch).loss)
+    assert_identical(*losses)
 
 
 def test_density_off_leaves_rho_at_one():
@@ -230,9 +257,12 @@ def zero_layer():
         (lambda: GEM(nn.Identity(), 2048, 1000), ValueError, 'use covariance="tied"'),
         (lambda: GEM(nn.Identity(), 32, 7)(X, Y), ValueError, r"feature_dim=32\], got \[4, 64\]"),
         (lambda: make()(X, Y[:, None]), ValueError, r"target must have shape \[4\]"),
+        (lambda: make()(X, Y.float()), TypeError, r"pass target.long\(\)"),
+        (lambda: make(class_weight=[1, 2]), ValueError, "class_weight must be 7 finite"),
+        (lambda: make(class_weight=[-1] * 7), ValueError, "class_weight must be 7 finite, non-negative"),
         (lambda: make("mix")(X, Y, X), ValueError, "trains on outliers"),
         (lambda: make()(X, Y, X[:, :3]), ValueError, "one input shape"),
-        (lambda: make().end_epoch([(X, Y)]), ValueError, "20 in train_loader"),
+        (lambda: make().end_epoch([(X, Y)]), ValueError, "at least 20 training inputs"),
         (lambda: make().end_epoch([(X, Y + 7)]), ValueError, r"classes in \[0, 7\)"),
     ],
 )

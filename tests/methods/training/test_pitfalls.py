@@ -27,6 +27,9 @@ from tests.support.methods import CLASSES, FEATURES, batch_for, every_method, ma
 from uqkernels.methods import GEM, Fisher8
 from uqkernels.methods.batches import map_nested
 
+# Some of these runs stop before their first epoch ends.
+pytestmark = pytest.mark.filterwarnings("ignore:GEM's density has not been fitted")
+
 
 def fit(*arguments, epochs=1, **options):
     return uq.fit(*arguments, epochs=epochs, progress=False, **options)

@@ -106,6 +106,9 @@ class ImageClassifierAdapter(Adapter):
     """
 
     def _logits_and_hidden(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        if getattr(inputs, "dtype", None) == torch.float64:  # as NumPy makes them
+            dtypes = [weight.dtype for weight in self.model.parameters() if weight.is_floating_point()]
+            inputs = inputs if torch.float64 in dtypes else inputs.to(dtypes[0])
         logits, hidden = self._run(inputs)
         if isinstance(self.head, nn.Conv2d):
             hidden = hidden.mean((2, 3))
@@ -204,6 +207,7 @@ def _pad_right(inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor]:
     tokens = {
         name: value.gather(1, order) if isinstance(value, Tensor) and value.shape == real.shape else value
         for name, value in inputs.items()
+        if name != "labels"  # a collator's, from which the model would compute a loss
     }
     return tokens, real.sum(1) - 1
 

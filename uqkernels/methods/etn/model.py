@@ -1,13 +1,15 @@
 """ETN (arXiv 2604.08627): post-hoc evidence for a frozen classifier or language model."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, get_args, overload
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._state import undone_on_error
+from ..._warnings import warn
+from ...nn.density import FeatureDensity
 from ...ops.mixture import mixture_loss, mixture_target_kl, mixture_uncertainty
 from ...ops.results import EvidentialUncertainty, EvidentialUncertaintyWithProbs
 from ...runtime.checks import check_choice
@@ -25,26 +27,15 @@ from ..base import (
     labelled_rows,
     resolve_recipe,
 )
+from .blocks import ALL_ROWS, Block, blocks_of, paste
 from .posterior import Posterior, Transforms, inverse_softplus
-from .settings import RECIPES, Activation, Direction, Settings, Transform
+from .settings import RECIPES, SUPPORT, Activation, Direction, Settings, Transform
 from .temperature import fit_temperature
 
 # The matrix transform's last layer has width × C² weights: 8 million here.
 MAX_MATRIX_CLASSES = 256
-# A vector or a matrix stores its members' logits. Above this many logits, the rows then go in blocks.
-_BLOCKING_THRESHOLD = 1 << 21
-_BLOCKS = 16
-_ALL_ROWS = slice(None)
-
-
-@dataclass(frozen=True)
-class _Block:
-    """Rows with equally many classes, and their members in the form that the mixture ops take."""
-
-    rows: slice | Tensor
-    classes: Tensor | None  # [rows, classes that they have], or None for all
-    logits: Tensor
-    options: dict[str, Any]
+# With more classes, as in a vocabulary, most would have no row to fit them: the support is one Gaussian.
+MAX_GAUSSIANS = 4096
 
 
 class ETN(Method):
@@ -74,16 +65,22 @@ class ETN(Method):
         samples: M.
         width: the MLP's hidden layer.
         assume_finite: skips the search for -inf, which waits for the device and breaks a compiled graph.
+        support: `prepare` also fits a `FeatureDensity` to the hidden states, and `predict` scales the
+            evidence by it. Recommended: without it, `strength` knows only what the logits know.
 
     Example:
         >>> import torch
         >>> from uqkernels.methods import ETN, fit
         >>> logits, hidden = torch.randn(32, 10), torch.randn(32, 16)
-        >>> model = ETN(hidden_dim=16, num_classes=10)
+        >>> model = ETN(hidden_dim=16, num_classes=10, support=True)
         >>> history = fit(model, [((logits, hidden), torch.arange(32) % 10)], epochs=1, progress=False)
         >>> torch.equal(model.predict((logits, hidden)).prediction, logits.argmax(1))
         True
     """
+
+    _UNCOMPARED = ("assume_finite", "initial_b")
+    support: FeatureDensity | None
+    _has_temperature = False  # so that `predict` need not wait for the device to find out
 
     def __init__(
         self,
@@ -104,6 +101,7 @@ class ETN(Method):
         samples: int = 20,
         width: int = 128,
         assume_finite: bool = False,
+        support: bool = False,
     ) -> None:
         super().__init__()
         check_positive_int(hidden_dim=hidden_dim, num_classes=num_classes)
@@ -132,6 +130,7 @@ class ETN(Method):
             samples=samples,
             width=width,
             assume_finite=assume_finite,
+            support=support,
             **by_recipe,
         )
         self.posterior = Posterior(
@@ -144,6 +143,8 @@ class ETN(Method):
             variance=self.settings.prior_variance,
         )
         self.raw_b = nn.Parameter(torch.tensor(inverse_softplus(self.settings.initial_b)))
+        gaussians = num_classes if num_classes <= MAX_GAUSSIANS else 1
+        self.support = FeatureDensity(hidden_dim, gaussians, **SUPPORT) if support else None
 
     def forward(self, x: Sequence[Tensor], target: Tensor) -> MethodOutput:
         """The loss of a batch.
@@ -157,6 +158,7 @@ class ETN(Method):
             diagonal) and `b`.
         """
         logits, hidden = self._unpack(x)
+        target = self._inputs(target)
         check_target_shape(target, logits.shape[0])
         transforms, row_kl = self.posterior.sample(hidden)
         valid = target.long() != IGNORE_INDEX
@@ -190,48 +192,67 @@ class ETN(Method):
             frozen model's, and `confidence` is its probability.
         """
         logits, hidden = self._unpack(x, any_rows=True)
+        if isinstance(logits, LinearLogits) and self.transform != "scalar":
+            raise TypeError(
+                f'logits can be LinearLogits only with transform="scalar", got {self.transform!r}'
+            )
         rows, hidden = hidden.shape[:-1], hidden.reshape(-1, self.hidden_dim)
-        if isinstance(logits, LinearLogits):
-            if self.transform != "scalar":
-                raise TypeError(
-                    f'logits can be LinearLogits only with transform="scalar", got {self.transform!r}'
-                )
-            scales = self.posterior.nodes(hidden).diagonal[..., 0].T.reshape(self.settings.samples, *rows)
-            shared: Any = Members([logits])
-            options = {**self._evidence_options(), "center": self.settings.center, "member_dim": 0}
-            return mixture_uncertainty(shared, member_scale=scales, **options)
-        scores = self._scores(logits.reshape(-1, self.num_classes), hidden)
-        return EvidentialUncertainty(**{name: y.reshape(rows + y.shape[1:]) for name, y in scores.items()})
-
-    def _scores(self, logits: Tensor, hidden: Tensor) -> dict[str, Tensor]:
-        merged: dict[str, Tensor] = {}
-        for block in self._blocks(logits, self.posterior.nodes(hidden)):
-            scores = vars(mixture_uncertainty(block.logits, return_probs=True, **block.options))
-            if block.rows is _ALL_ROWS:
-                merged = dict(scores)
-            else:
-                _paste(merged, scores, block, logits.shape)
-            del block, scores  # So that the next block reuses their memory.
-        merged["prediction"] = logits.argmax(1)
-        merged["confidence"] = merged["probs"].gather(1, merged["prediction"][:, None])[:, 0]
-        return merged
+        transforms, scale = self.posterior.nodes(hidden), None
+        if self.support is not None:
+            strength = self._scores(logits, transforms)["strength"].reshape(-1)
+            scale = self.support.scale(self.support.log_density(hidden), strength).reshape(rows)
+        scores = self._scores(logits, transforms, scale, return_probs=True)
+        if isinstance(logits, Tensor):
+            scores["prediction"] = logits.argmax(-1)
+            scores["confidence"] = scores["probs"].gather(-1, scores["prediction"][..., None])[..., 0]
+        if self._needs_prepare:
+            warn(
+                "ETN has not been prepared, so it lacks its temperature or its support. Call "
+                "prepare(train_loader) before the first step, as fit does."
+            )
+        return EvidentialUncertainty(**scores)
 
     def prepare(self, train_loader: Loader, val_loader: Loader | None = None) -> None:
-        """With `prior_from_temperature`, fits a temperature T and moves the prior's mode to 1/T.
+        """Fits what the settings ask for: a temperature, whose inverse is the prior's mode, and the support.
+
+        If it raises, as it does for NaN, the model is as it was.
+
+        Args:
+            train_loader: yields `((logits, hidden), target)` batches.
+            val_loader: likewise. The support's shift and spread come from it, or else from a tenth of the
+                training rows, which is kept out of the Gaussians.
+        """
+        with undone_on_error(self, parameters=False):
+            if self.settings.prior_from_temperature:
+                batches = [(logits, target) for logits, _, target in self._labelled(train_loader)]
+                temperature = fit_temperature(batches, self.process_group)
+                self.posterior.unit.fill_(1 / (temperature * self.settings.prior_mode))
+                self._has_temperature = True
+            if self.support is not None:
+                single = self.num_classes > MAX_GAUSSIANS
+                train = ((hidden, None if single else y) for _, hidden, y in self._labelled(train_loader))
+                held_out = None
+                if val_loader is not None:
+                    held_out = ((hidden, None) for _, hidden, _ in self._labelled(val_loader, "val_loader"))
+                self.support.fit(train, held_out, process_group=self.process_group)
+                self.end_epoch(train_loader)
+
+    @torch.no_grad()
+    def end_epoch(self, train_loader: Loader, val_loader: Loader | None = None) -> None:
+        """With `support`, refits the cap on the evidence, which training moves.
 
         Args:
             train_loader: yields `((logits, hidden), target)` batches.
             val_loader: not used.
         """
-        if not self.settings.prior_from_temperature:
+        if self.support is None:
             return
-        batches = []
-        for x, target, *_ in self._batches(train_loader, "train_loader"):
-            logits = self._unpack(x)[0]
-            valid = labelled_rows(target, len(logits), self.num_classes)
-            batches.append((logits[valid], target[valid]))
-        temperature = fit_temperature(batches, self.process_group)
-        self.posterior.unit.fill_(1 / (temperature * self.settings.prior_mode))
+        strengths = [
+            self._scores(logits, self.posterior.nodes(hidden))["strength"].cpu()
+            for logits, hidden, _ in self._labelled(train_loader)
+        ]
+        everyone = ranks.gather(strengths, self.process_group)
+        self.support.fit_cap(torch.cat([batch for own in everyone for batch in own]))
 
     def default_optimizer(self, lr: float | None = None) -> torch.optim.Optimizer:
         """Adam with a learning rate of 1e-3.
@@ -249,10 +270,39 @@ class ETN(Method):
         """The concentration that every class has without evidence."""
         return F.softplus(self.raw_b)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not self.settings.support:
+            self.support = None  # which a pickle of 0.1.0 lacks
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._has_temperature = False
+
+    @property
+    def _needs_prepare(self) -> bool:
+        """Whether it is known that `prepare` has not run. While a graph is traced, nothing is known."""
+        if torch.compiler.is_compiling() or self.posterior.unit.is_meta:
+            return False
+        if self.settings.prior_from_temperature and not self._has_temperature:
+            self._has_temperature = bool(self.posterior.unit != 1)
+            if not self._has_temperature:
+                return True
+        return self.support is not None and self.support.needs_fit
+
+    def _labelled(self, loader: Loader, name: str = "train_loader") -> Iterator[tuple[Tensor, ...]]:
+        """The logits, hidden states and labels of each batch's rows that have a label."""
+        for x, target, *_ in self._batches(loader, name):
+            logits, hidden = self._unpack(x)
+            rows = labelled_rows(target, len(logits), self.num_classes)
+            yield logits[rows], hidden[rows], target[rows]
+
     def _unpack(self, x: Sequence[Any], any_rows: bool = False) -> tuple[Any, Tensor]:
         """With `any_rows`, the rows may have any number of axes, and the logits need not be stored."""
         kinds = (Tensor, LinearLogits) if any_rows else Tensor
         is_pair = isinstance(x, tuple | list) and len(x) == 2
+        if is_pair and not all(isinstance(part, (Tensor, LinearLogits)) for part in x):
+            x = self._inputs(x)
         if not (is_pair and isinstance(x[0], kinds) and isinstance(x[1], Tensor)):
             raise TypeError("x must be the pair (logits, hidden) of tensors, as an adapter returns it")
         logits, hidden = x
@@ -264,67 +314,53 @@ class ETN(Method):
             )
         return logits.detach(), hidden.detach()
 
-    def _blocks(self, logits: Tensor, transforms: Transforms) -> Iterator[_Block]:
-        if self.settings.assume_finite or logits.numel() == 0 or logits.amin() > -torch.inf:
-            # An exported program must serve every batch size, so it cannot count blocks.
-            is_whole = self.transform == "scalar" or torch.compiler.is_exporting()
-            if is_whole or logits.numel() <= _BLOCKING_THRESHOLD:
-                yield self._block(logits, transforms, _ALL_ROWS, None)
-                return
-            size = -(-len(logits) // _BLOCKS)
-            for start in range(0, len(logits), size):
-                yield self._block(logits, transforms, slice(start, start + size), None)
-            return
-        present = ~logits.isneginf()
-        counts = present.sum(1)
-        for count in counts.unique().tolist():
-            if count == 0:
-                raise ValueError("logits has a row that is -inf throughout")
-            rows = (counts == count).nonzero()[:, 0]
-            yield self._block(logits, transforms, rows, present[rows].nonzero()[:, 1].view(-1, count))
+    def _blocks(self, logits: Tensor, transforms: Transforms) -> Iterator[Block]:
+        return blocks_of(logits, transforms, self.settings, self.transform == "scalar")
 
-    def _block(
-        self, logits: Tensor, transforms: Transforms, rows: slice | Tensor, classes: Tensor | None
-    ) -> _Block:
-        z = logits[rows] if classes is None else logits[rows].gather(1, classes)
-        options = {**self._evidence_options(), "member_dim": 1}
-        if self.transform == "scalar":
-            fused = {"member_scale": transforms.diagonal[rows, :, 0], "center": self.settings.center}
-            return _Block(rows, classes, z.unsqueeze(1), {**options, **fused})
-        if self.settings.center:  # before the transform, so not the ops' own
-            z = z - z.mean(1, keepdim=True, dtype=torch.promote_types(z.dtype, torch.float32))
-        if classes is None:
-            return _Block(rows, None, transforms.apply(z, rows), options)
-        members = transforms.apply(z.new_zeros(len(z), self.num_classes).scatter(1, classes, z), rows)
-        return _Block(rows, classes, members.take_along_dim(classes.unsqueeze(1), dim=2), options)
+    def _scores(
+        self,
+        logits: Tensor | LinearLogits,
+        transforms: Transforms,
+        scale: Tensor | None = None,
+        return_probs: bool = False,
+    ) -> dict[str, Any]:
+        """The fields of `mixture_uncertainty` for logits `[..., C]` and a scale `[...]`."""
+        rows, options = logits.shape[:-1], self._evidence_options()
+        if isinstance(logits, LinearLogits):
+            scales = transforms.diagonal[..., 0].T.reshape(self.settings.samples, *rows)
+            shared: Any = Members([logits])
+            options |= {"center": self.settings.center, "member_dim": 0}
+            return vars(mixture_uncertainty(shared, member_scale=scales, scale=scale, **options))
+        logits = logits.reshape(-1, self.num_classes)
+        merged: dict[str, Tensor] = {}
+        for block in self._blocks(logits, transforms):
+            options["scale"] = None if scale is None else scale.reshape(-1)[block.rows]
+            result = mixture_uncertainty(block.logits, return_probs=return_probs, **options, **block.options)
+            scores = {name: values for name, values in vars(result).items() if values is not None}
+            if block.rows is ALL_ROWS:
+                merged = scores
+            else:
+                paste(merged, scores, block, logits.shape)
+            del block, result, scores  # So that the next block reuses their memory.
+        return {name: values.reshape(rows + values.shape[1:]) for name, values in merged.items()}
 
     def _evidence_options(self) -> dict[str, Any]:
-        return {"activation": self.settings.activation, "prior": self.b, "clip": 60.0}
+        return {"activation": self.settings.activation, "prior": self.b, "clip": 60.0, "member_dim": 1}
 
-    def _data_term(self, block: _Block, target: Tensor) -> Tensor:
-        target = target[block.rows]
+    def _data_term(self, block: Block, target: Tensor) -> Tensor:
+        target, options = target[block.rows], self._evidence_options() | block.options
         if block.classes is not None:
             found, ignored = block.classes == target[:, None], target.long() == IGNORE_INDEX
             if not (found.any(1) | ignored).all():
                 raise ValueError("target names a class that is out of range or whose logit is -inf")
             target = found.byte().argmax(1).masked_fill(ignored, IGNORE_INDEX)
         if self.settings.kl is None:
-            return mixture_loss(block.logits, None, target, kl_weight=0.0, reduction="sum", **block.options)
+            return mixture_loss(block.logits, None, target, kl_weight=0.0, reduction="sum", **options)
         return mixture_target_kl(
             block.logits,
             target,
             concentration=self.settings.concentration,
             reverse=self.settings.kl == "reverse",
             reduction="sum",
-            **block.options,
+            **options,
         )
-
-
-def _paste(merged: dict[str, Tensor], scores: dict[str, Tensor], block: _Block, shape: torch.Size) -> None:
-    """Write a block's scores into those of the whole batch; an absent class keeps a probability of 0."""
-    for name, values in scores.items():
-        if name not in merged:
-            merged[name] = values.new_zeros(shape[: values.ndim])
-        if name == "probs" and block.classes is not None:
-            values = values.new_zeros(len(values), shape[1]).scatter(1, block.classes, values)
-        merged[name][block.rows] = values

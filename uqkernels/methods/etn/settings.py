@@ -1,7 +1,7 @@
 """ETN's settings and recipes; `ETN` has their defaults and meanings."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from ...runtime.checks import check_choice
 from ..base import check_positive_int, check_range
@@ -25,15 +25,27 @@ class Settings:
     samples: int
     width: int
     assume_finite: bool
+    support: bool = False  # the default serves pickles from before this setting
 
     def __post_init__(self) -> None:
         check_choice("activation", self.activation, get_args(Activation))
         check_choice("kl", self.kl, (*get_args(Direction), None))
+        check_choice("support", self.support, (False, True))
         check_positive_int(samples=self.samples, width=self.width)
         check_range("non-negative", prior_weight=self.prior_weight)
         names = ("concentration", "prior_mode", "prior_variance", "initial_b")
         check_range("positive", **{name: getattr(self, name) for name in names})
 
+
+# The support's arguments, as experiments/density chose them for frozen classifiers.
+SUPPORT: dict[str, Any] = {
+    "normalize": True,
+    "covariance": "tied",
+    "shrinkage": 0.01,
+    "quantile": 0.05,
+    "exponent": 3.0,
+    "cap_quantile": 0.9,
+}
 
 RECIPES: dict[str, dict[str, object]] = {
     "recommended": {

@@ -1,18 +1,16 @@
 """GEM-FI (arXiv 2605.03750): a gated mixture of evidential heads, scaled by the density of the features."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...ops.dirichlet import evidential_loss
-from ...ops.mixture import fisher_proxy, mixture_loss, mixture_uncertainty
-from ...ops.results import EvidentialUncertainty, EvidentialUncertaintyWithProbs
-from ...runtime.checks import check_choice
-from ...runtime.result import register_result
+from ..._warnings import warn
+from ...nn.density import FeatureDensity
+from ...nn.gaussians import Covariance
+from ...nn.rows import features_last, one_a_row
+from ...runtime.checks import check_choice, integer
 from .. import ranks
 from ..base import (
     IGNORE_INDEX,
@@ -21,63 +19,17 @@ from ..base import (
     MethodOutput,
     Recipe,
     check_positive_int,
-    check_target_shape,
     checked_features,
     evaluating,
-    labelled_rows,
     resolve_recipe,
-    row_mean,
 )
-from .density import ClassGaussians, Covariance, Support
-from .settings import RECIPES, Density, FisherLabels, Settings, Variant
+from .loss import Rows, loss_parts
+from .readout import GEMPrediction, Readout
+from .settings import RECIPES, Density, FisherLabels, Settings, Variant, checked_class_weight
 from .spectral import apply_spectral_norm
 
-_ENERGY_CLIP = 50.0
 # Virtual outliers are drawn once an epoch, with the density; a step picks from this pool.
 _OUTLIER_POOL = 2048
-# Without validation data, ρ is standardised on every tenth training row, up to this many.
-_MAX_HELD_OUT = 5000
-
-
-@register_result
-@dataclass(frozen=True, eq=False, kw_only=True)
-class GEMPrediction(EvidentialUncertaintyWithProbs):
-    """What `GEM.predict` returns: the fields of `EvidentialUncertainty`, `probs` included, and four more.
-
-    Attributes:
-        energy: `[N]`, the output of the energy network.
-        log_density: `[N]`, of the features under the class Gaussians; 0 with `density="off"`.
-        rho: `[N]`, the factor between 0 and 1 that the density puts on the evidence.
-        weights: `[N, K]`, the router's.
-
-    Example:
-        >>> import torch
-        >>> from torch import nn
-        >>> from uqkernels.methods import GEM
-        >>> result = GEM(nn.Identity(), 8, 5).predict(torch.randn(2, 8))
-        >>> result.probs.shape, result.weights.shape, result.rho  # ρ is 1 until the density is fitted
-        (torch.Size([2, 5]), torch.Size([2, 3]), tensor([1., 1.]))
-    """
-
-    energy: Tensor
-    log_density: Tensor
-    rho: Tensor
-    weights: Tensor
-
-
-@dataclass(frozen=True)
-class _Readout:
-    """What the small networks make of N rows of features."""
-
-    energy: Tensor  # [N]
-    gate: Tensor  # [N, C]
-    routing: Tensor  # [N, K], before the softmax
-    logits: Tensor  # [N, K, C]
-    rho: Tensor | None  # [N]
-
-    def first(self, rows: int) -> "_Readout":
-        rho = None if self.rho is None else self.rho[:rows]
-        return _Readout(self.energy[:rows], self.gate[:rows], self.routing[:rows], self.logits[:rows], rho)
 
 
 class GEM(Method):
@@ -90,7 +42,8 @@ class GEM(Method):
     docs/gem.md has each term of the loss, and the measurements.
 
     Args:
-        backbone: maps N inputs to features `[N, D]`; `nn.Identity()` for cached features.
+        backbone: maps N inputs to features `[N, D]`, or to feature maps whose every position is classified;
+            `nn.Identity()` for cached features.
         feature_dim: D.
         num_classes: C.
         variant: "core" has one gated head; "mix" has three and a router; "fi" adds the Fisher, energy and
@@ -121,6 +74,10 @@ class GEM(Method):
         entropy_weight: on the entropy of `probs`.
         outlier_entropy_weight: on minus that entropy, for the outliers.
         virtual_outliers: how many unlikely draws from the Gaussians join each step; 0 for none.
+        class_weight: C numbers. The terms that use labels are then weighted means, as in cross-entropy.
+        ignore_index: the label of a row that has none. In a map it marks a void position, which counts in no
+            term; a whole input without a label still counts in the terms that need none.
+        dim: the axis of the features, and then of the classes: 1 for `[N, D, H, W]`.
 
     Example:
         >>> import torch
@@ -135,6 +92,7 @@ class GEM(Method):
     """
 
     outlier_pool: Tensor | None
+    class_weights: Tensor
 
     def __init__(
         self,
@@ -166,6 +124,9 @@ class GEM(Method):
         entropy_weight: float = 0.005,
         outlier_entropy_weight: float = 0.002,
         virtual_outliers: int = 32,
+        class_weight: Sequence[float] | Tensor | None = None,
+        ignore_index: int = IGNORE_INDEX,
+        dim: int = -1,
     ) -> None:
         super().__init__()
         check_positive_int(feature_dim=feature_dim, num_classes=num_classes)
@@ -193,6 +154,9 @@ class GEM(Method):
             entropy_weight=entropy_weight,
             outlier_entropy_weight=outlier_entropy_weight,
             virtual_outliers=virtual_outliers,
+            class_weight=checked_class_weight(class_weight, num_classes),
+            ignore_index=integer("ignore_index", ignore_index, least=-(2**63)),
+            dim=integer("dim", dim, least=-64),
             **by_recipe,
         )
         self.num_heads = chosen.num_heads or (1 if variant == "core" else 3)
@@ -216,61 +180,45 @@ class GEM(Method):
 
         virtual = variant == "fi" and chosen.virtual_outliers > 0
         self.register_buffer("outlier_pool", torch.zeros(_OUTLIER_POOL, feature_dim) if virtual else None)
+        if chosen.class_weight is not None:
+            self.register_buffer("class_weights", torch.tensor(chosen.class_weight))
         self.support = None
         if virtual or chosen.density != "off":
-            gaussians = ClassGaussians(num_classes, feature_dim, chosen.covariance, chosen.shrinkage)
-            self.support = Support(gaussians, chosen.density_exponent)
+            self.support = FeatureDensity(
+                feature_dim,
+                num_classes,
+                covariance=chosen.covariance,
+                shrinkage=chosen.shrinkage,
+                normalize=False,
+                quantile=0.05 if chosen.density == "standardized" else None,
+                exponent=chosen.density_exponent,
+                cap_quantile=None,  # the clip bounds the evidence
+                ignore_index=chosen.ignore_index,
+                dim=chosen.dim,
+            )
 
     def forward(self, x: Any, target: Tensor, outliers: Tensor | None = None) -> MethodOutput:
         """The loss of a batch.
 
         Args:
             x: N inputs of the backbone.
-            target: `[N]`, class indices; -100 leaves a row out of the terms that use labels.
+            target: `[N]`, class indices; for feature maps, `[N, H, W]` or `[N, 1, H, W]`.
             outliers: `[M, ...]`, inputs like `x` that belong to no class; for "fi" only.
 
         Returns:
             A `MethodOutput`. Its parts are the loss's terms, weights included, so they add up to it;
             `clipped`, the share of logits beyond the clip; and `head_usage_k`, head k's mean weight.
         """
-        features, outlier_weights = self._features_and_outliers(x, outliers)
-        settings, rows = self.settings, features.shape[0] - outlier_weights.shape[0]
-        check_target_shape(target, rows)
-        everything = self._read(
-            features, self._density(features)[1] if settings.density_in_training else None
+        features, shape, outlier_weights = self._features_and_outliers(x, outliers)
+        rows = self._rows(target, shape, outlier_weights)
+        rho = self._density(features)[1] if self.settings.density_in_training else None
+        terms, figures = loss_parts(
+            self.settings, self.variant, self.training, self._read(features, rho), rows
         )
-        batch = everything.first(rows)
-        weights = usage = batch.routing.softmax(1)
-
-        terms = {}
-        if self.variant == "fi":
-            fisher = fisher_proxy(
-                batch.logits, target if settings.fisher_labels == "true" else None, member_dim=1
-            )
-            if self.training:
-                share = fisher / fisher.sum(1, keepdim=True).clamp_min(1e-30)
-                weights = (batch.routing + settings.fisher_weight * (1 - share)).softmax(1)
-            terms["fisher"] = settings.fisher_weight * row_mean((weights * fisher).sum(1))
-            terms |= self._energy_and_entropy_terms(everything, weights, outlier_weights)
-        terms["evidential"] = self._evidential_term(batch, weights, target)
-        if settings.head_weight:
-            terms["heads"] = settings.head_weight * self._heads_nll(batch, target)
-        if settings.balance_weight and self.router is not None:
-            # KL[uniform ‖ w]. Left alone, the router picks one head, and the mixture is that head.
-            imbalance = -row_mean(batch.routing.float().log_softmax(1).mean(1) + math.log(self.num_heads))
-            terms["balance"] = settings.balance_weight * imbalance
-
-        parts = {
-            **terms,
-            "clipped": row_mean((batch.logits.abs() > settings.clip).float().flatten()),
-            **{f"head_usage_{head}": mean for head, mean in enumerate(row_mean(usage))},
-        }
+        parts = terms | figures
         if self.process_group is not None:
-            exceptions = {
-                **dict.fromkeys(("evidential", "heads"), target.long() != IGNORE_INDEX),
-                **dict.fromkeys(("outlier_energy", "outlier_entropy"), outlier_weights),
-            }
-            parts = ranks.pool_means(parts, rows, self.process_group, exceptions)
+            counted = rows.target.shape[0] if rows.counted is None else rows.counted
+            parts = ranks.pool_means(parts, counted, self.process_group, rows.weights_by_part())
         loss = torch.stack([parts[name] for name in terms]).sum()
         return MethodOutput(loss, {name: value.detach() for name, value in parts.items()})
 
@@ -283,70 +231,86 @@ class GEM(Method):
         Returns:
             A `GEMPrediction`.
         """
+        if self.support is not None and self.settings.density != "off" and self.support.needs_fit:
+            warn(
+                "GEM's density has not been fitted, so no input loses evidence for being unfamiliar. Call "
+                "end_epoch(train_loader, val_loader) after each epoch, as fit does."
+            )
         with evaluating(self):
-            features = self._features(x)
+            maps = self._features(x)
+            features = maps.flatten(0, -2)
             log_density, rho = self._density(features)
             readout = self._read(features, rho)
             weights = readout.routing.softmax(1)
-            scores = self._scores(readout, weights, return_probs=True)
-        extras = {"energy": readout.energy, "log_density": log_density, "rho": rho, "weights": weights}
-        return GEMPrediction(**vars(scores), **extras)
+            scores = readout.scores(self.settings, weights, return_probs=True)
+        fields = vars(scores) | {"energy": readout.energy, "log_density": log_density, "rho": rho}
+        fields = {
+            name: y.unflatten(0, maps.shape[:-1]) for name, y in (fields | {"weights": weights}).items()
+        }
+        moved = {name: fields[name].movedim(-1, self.settings.dim) for name in ("probs", "weights")}
+        return GEMPrediction(**(fields | moved))
 
     def end_epoch(self, train_loader: Loader, val_loader: Loader | None = None) -> None:
         """Refits the density to the training features, standardises ρ, and draws new virtual outliers.
 
         Args:
             train_loader: yields `(x, target, ...)` batches.
-            val_loader: on which ρ is standardised. Without it a tenth of the training rows serves, and is
+            val_loader: on which ρ is standardised. Without it a tenth of the training inputs serves, and is
                 kept out of the Gaussians.
+
+        Raises:
+            FloatingPointError: if either loader gives NaN or infinite features. The model is then as it was.
         """
         if self.support is None:
             return
-        gaussians, group = self.support.gaussians, self.process_group
-        standardize = self.settings.density == "standardized"
-        with evaluating(self):
-            sums, held_out, seen = gaussians.new_sums(), [gaussians.means[:0]], 0
-            for x, target, *_ in self._batches(train_loader, "train_loader"):
-                features = self._features(x)
-                keep = labelled_rows(target, len(features), self.num_classes)
-                if standardize and val_loader is None and seen < 10 * _MAX_HELD_OUT:
-                    tenth = torch.arange(seen, seen + len(features), device=features.device) % 10 == 9
-                    held_out.append(features[tenth])
-                    keep &= ~tenth
-                sums.add(features[keep], target[keep])
-                seen += len(features)
-            if standardize and val_loader is not None:
-                held_out += [self._features(x) for x, *_ in self._batches(val_loader, "val_loader")]
-            if standardize and sum(ranks.gather(sum(map(len, held_out)), group)) < 2:
-                raise ValueError(
-                    'density="standardized" needs 2 rows in val_loader, or else 20 in train_loader'
-                )
 
-            for total in (sums.counts, sums.totals, sums.products):
-                ranks.sum_(total, group)
-            gaussians.fit(sums)
-            self.support.fitted.fill_(True)
-            if standardize:
-                log_densities = ranks.gather(gaussians.log_density(torch.cat(held_out)).cpu(), group)
-                self.support.standardize(torch.cat(log_densities))
+        def batches(loader: Loader, name: str) -> Iterator[tuple[Tensor, Tensor | None]]:
+            for x, target, *_ in self._batches(loader, name):
+                features = self._features(x)
+                # A whole validation input needs no label; a map's labels say which positions are void.
+                needs_labels = name == "train_loader" or features.ndim > 2
+                yield features.movedim(-1, self.settings.dim), target if needs_labels else None
+
+        with evaluating(self):
+            held_out = None if val_loader is None else batches(val_loader, "val_loader")
+            self.support.fit(
+                batches(train_loader, "train_loader"), held_out, process_group=self.process_group
+            )
             if self.outlier_pool is not None:
-                self.outlier_pool.copy_(gaussians.sample_outliers(_OUTLIER_POOL))
-                ranks.copy_from_first_([self.outlier_pool], group)
+                self.outlier_pool.copy_(self.support.gaussians.sample_outliers(_OUTLIER_POOL))
+                ranks.copy_from_first_([self.outlier_pool], self.process_group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.support is not None and self.settings.density != "standardized":
+            self.support.quantile = None  # which a pickle of 0.1.0 does not say
 
     def _features(self, x: Any) -> Tensor:
-        return checked_features(self.backbone(x), self.feature_dim)
+        """`[N, D]`, or `[N, ..., D]` for maps."""
+        features = self.backbone(self._inputs(x))
+        if not isinstance(features, Tensor) or features.ndim <= 2:
+            features = checked_features(features, self.feature_dim)
+        return features_last(features, self.feature_dim, self.settings.dim, "the backbone's output")
 
-    def _features_and_outliers(self, x: Any, outliers: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The batch's features followed by the outliers', and each outlier's weight in their mean."""
+    def _features_and_outliers(self, x: Any, outliers: Tensor | None) -> tuple[Tensor, torch.Size, Tensor]:
+        """Rows of features, the outliers' last; the shape of the batch's; the outliers' weights."""
         if outliers is not None:
             if self.variant != "fi":
                 raise ValueError(f'only variant="fi" trains on outliers, and this is "{self.variant}"')
-            if not isinstance(x, Tensor) or outliers.shape[1:] != x.shape[1:]:
-                raise ValueError(f"outliers {tuple(outliers.shape)} and x must be tensors of one input shape")
+            x, outliers = self._inputs(x), self._inputs(outliers)
+            if (
+                not (isinstance(x, Tensor) and isinstance(outliers, Tensor))
+                or outliers.shape[1:] != x.shape[1:]
+            ):
+                raise ValueError("outliers and x must be tensors of one input shape")
             # One pass, or batch normalisation would hide the difference between the two.
             x = torch.cat([x, outliers])
-        features = self._features(x)
-        weights = torch.ones(0 if outliers is None else outliers.shape[0], device=features.device)
+        maps = self._features(x)
+        inputs = maps.shape[0] - (0 if outliers is None else outliers.shape[0])
+        features, weights = (
+            maps.flatten(0, -2),
+            torch.ones(maps[inputs:].shape[:-1], device=maps.device).flatten(),
+        )
         if self.outlier_pool is not None and self.support is not None:
             picks = torch.randint(_OUTLIER_POOL, (self.settings.virtual_outliers,), device=features.device)
             features = torch.cat([features, self.outlier_pool[picks].to(features.dtype)])
@@ -354,59 +318,32 @@ class GEM(Method):
             # The ranks' picks together count as one process's, or they would outweigh the user's outliers.
             weight = self.support.fitted / ranks.size_of(ranks.step_group(self.process_group))
             weights = torch.cat([weights, weight.expand(len(picks))])
-        return features, weights
+        return features, maps[:inputs].shape[:-1], weights
 
-    def _read(self, features: Tensor, rho: Tensor | None) -> _Readout:
+    def _rows(self, target: Tensor, shape: torch.Size, outlier_weights: Tensor) -> Rows:
+        target = one_a_row("target", self._inputs(target), shape, self.settings.dim)
+        if target.is_floating_point():
+            raise TypeError("target must hold integer class indices, got floats; pass target.long()")
+        target = target.long().flatten()
+        labelled = target != self.settings.ignore_index
+        target = target.where(labelled, IGNORE_INDEX)
+        counted, by_class = (target != IGNORE_INDEX).float(), None
+        if self.settings.class_weight is not None:  # a label that is out of range is for the op to report
+            by_class = counted * self.class_weights[target.clamp(0, self.num_classes - 1)]
+        return Rows(target, by_class, counted if len(shape) > 1 else None, outlier_weights)
+
+    def _read(self, features: Tensor, rho: Tensor | None) -> Readout:
         energy = self.energy(features)
         context = torch.cat([features, energy.sigmoid()], dim=1)
         low, high = self.settings.gate_range
         gate = low + (high - low) * self.gate(context).sigmoid()
         routing = torch.zeros_like(energy) if self.router is None else self.router(context)
         logits = torch.stack([head(features) for head in self.heads], dim=1)
-        return _Readout(energy[:, 0], gate, routing, logits, rho)
+        return Readout(energy[:, 0], gate, routing, logits, rho)
 
     def _density(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The log density (0 with the density off) and ρ."""
+        """The log density (0 with the density off) and ρ of rows `[N, D]`."""
         if self.support is None or self.settings.density == "off":
             return features.new_zeros(features.shape[0]), features.new_ones(features.shape[0])
         log_density = self.support.gaussians.log_density(features)
-        return log_density, self.support(log_density)
-
-    def _evidence(self, rho: Tensor | None) -> dict[str, Any]:
-        return {"activation": "exp", "prior": self.settings.epsilon, "clip": self.settings.clip, "scale": rho}
-
-    def _scores(
-        self, readout: _Readout, weights: Tensor, return_probs: bool = False
-    ) -> EvidentialUncertainty:
-        options = {"gate": readout.gate, "return_probs": return_probs, **self._evidence(readout.rho)}
-        return mixture_uncertainty(readout.logits, weights, member_dim=1, **options)
-
-    def _evidential_term(self, batch: _Readout, weights: Tensor, target: Tensor) -> Tensor:
-        options = {"gate": batch.gate, "kl_weight": self.settings.kl_weight, **self._evidence(batch.rho)}
-        if self.variant == "core":
-            return evidential_loss(
-                batch.logits[:, 0], target, data_term="brier", kl_mask_target=False, **options
-            )
-        return mixture_loss(batch.logits, weights, target, member_dim=1, **options)
-
-    def _heads_nll(self, batch: _Readout, target: Tensor) -> Tensor:
-        """mean_k −ln p_k,y: every head learns every input, not only those routed to it."""
-        rho = None if batch.rho is None else batch.rho[:, None].expand_as(batch.routing)
-        targets = target[:, None].expand_as(batch.routing)
-        return evidential_loss(batch.logits, targets, kl_weight=0.0, **self._evidence(rho))
-
-    def _energy_and_entropy_terms(
-        self, everything: _Readout, batch_weights: Tensor, outlier_weights: Tensor
-    ) -> dict[str, Tensor]:
-        settings, rows = self.settings, batch_weights.shape[0]
-        outlier_shares = outlier_weights / outlier_weights.sum().clamp_min(1e-30)
-        weights = torch.cat([batch_weights, everything.routing[rows:].softmax(1)])
-        entropy = self._scores(everything, weights).entropy
-        energy = everything.energy.clamp(-_ENERGY_CLIP, _ENERGY_CLIP)
-        shortfall = (outlier_shares * F.softplus(settings.energy_margin - energy[rows:])).sum()
-        return {
-            "energy": settings.energy_weight * row_mean(F.softplus(energy[:rows])),
-            "outlier_energy": settings.energy_weight * settings.outlier_energy_weight * shortfall,
-            "entropy": settings.entropy_weight * row_mean(entropy[:rows]),
-            "outlier_entropy": -settings.outlier_entropy_weight * (outlier_shares * entropy[rows:]).sum(),
-        }
+        return log_density, self.support.scale(log_density)

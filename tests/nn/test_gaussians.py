@@ -4,7 +4,7 @@ from scipy import stats
 from sklearn.datasets import load_wine
 from torch.distributions import MultivariateNormal
 
-from uqkernels.methods.gem.density import ClassGaussians
+from uqkernels.nn.gaussians import ClassGaussians
 
 pytestmark = pytest.mark.parametrize("covariance", ["full", "tied", "diagonal"])
 

@@ -1,4 +1,4 @@
-"""GEM's density model: one Gaussian a class in feature space, fitted from streamed sums."""
+"""One Gaussian a class in feature space, fitted from streamed sums."""
 
 import math
 from typing import Literal, get_args
@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from ...runtime.checks import check_choice
+from ..runtime.checks import check_choice
 
 Covariance = Literal["full", "tied", "diagonal"]
 
@@ -31,6 +31,11 @@ class ClassSums:
         )
 
     def add(self, features: Tensor, labels: Tensor) -> None:
+        rows = _BLOCK_ELEMENTS // features.shape[1] + 1
+        for block in zip(features.split(rows), labels.split(rows), strict=True):
+            self._add(*block)
+
+    def _add(self, features: Tensor, labels: Tensor) -> None:
         features, labels = features.detach().to(self.device).double(), labels.to(self.device).long()
         self.counts += labels.bincount(minlength=len(self.counts))
         self.totals.index_add_(0, labels, features)
@@ -87,8 +92,10 @@ class ClassGaussians(nn.Module):
         means = sums.totals / counts[:, None]
         entries = total * means.shape[1]
         mean_square = sums.square_sum() / entries
-        if not mean_square.isfinite():
-            raise FloatingPointError("the density needs at least one sample, and finite features")
+        if not mean_square <= torch.finfo(torch.float32).max:
+            raise FloatingPointError(
+                "the density needs finite features, and a training row holds NaN, inf or huge values"
+            )
         # The floor is above the rounding error of the subtraction, and of float32 features.
         variance = (mean_square - (means * sums.totals).sum() / entries).maximum(1e-10 * mean_square + 1e-20)
         ridge, keep = self.shrinkage * variance, 1 - self.shrinkage
@@ -136,10 +143,12 @@ class ClassGaussians(nn.Module):
         center = self.log_frequency.exp().to(means.dtype) @ means
         features, means = features - center, means - center
         if self.covariance == "tied":
-            return torch.cdist(features @ whitening[0], means @ whitening[0]).square()
-        precision = whitening.square()
-        quadratic = features.square() @ precision.T - 2 * features @ (means * precision).T
-        return (quadratic + (means.square() * precision).sum(1)).clamp_min(0)
+            features, means = features @ whitening[0], means @ whitening[0]
+            squares, weighted = features.square().sum(1, keepdim=True), means
+        else:
+            precision = whitening.square()
+            squares, weighted = features.square() @ precision.T, means * precision
+        return (squares - 2 * features @ weighted.T + (means * weighted).sum(1)).clamp_min(0)
 
     def sample_outliers(self, count: int) -> Tensor:
         """`count` draws from the least likely 5% of the Gaussians of the classes that have samples.
@@ -158,29 +167,3 @@ class ClassGaussians(nn.Module):
             rows, whitening = owners == owner, self.whitening[owner].to(dtype)
             white[rows] = torch.linalg.solve_triangular(whitening, white[rows], upper=True, left=False)
         return self.means[labels] + white
-
-
-class Support(nn.Module):
-    """ρ = σ((ℓ − shift) / spread)^γ for the log density ℓ, and 1 until the Gaussians are first fitted."""
-
-    fitted: Tensor
-    shift: Tensor
-    spread: Tensor
-
-    def __init__(self, gaussians: ClassGaussians, exponent: float) -> None:
-        super().__init__()
-        self.gaussians, self.exponent = gaussians, exponent
-        self.register_buffer("fitted", torch.tensor(False))
-        self.register_buffer("shift", torch.zeros(()))
-        self.register_buffer("spread", torch.ones(()))
-
-    def forward(self, log_density: Tensor) -> Tensor:
-        return torch.where(
-            self.fitted, torch.sigmoid((log_density - self.shift) / self.spread) ** self.exponent, 1
-        )
-
-    def standardize(self, log_density: Tensor) -> None:
-        """Shift by the 5% quantile of held-out log densities, and scale by their robust std."""
-        low, first, third = log_density.quantile(log_density.new_tensor([0.05, 0.25, 0.75]))
-        self.shift.copy_(low)
-        self.spread.copy_(((third - first) / 1.349).clamp_min(1e-3))
