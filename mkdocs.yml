@@ -18,6 +18,7 @@ nav:
       - GUIDE: docs/guide.md
       - Fisher8: docs/fisher8.md
       - Training: docs/training.md
+      - Deployment: docs/deployment.md
   - Reference:
       - API: docs/api.md
       - The ops: docs/ops.md

@@ -59,9 +59,11 @@ def gaps(value, needs_example=True):
 
 def methods_of(cls):
     """Those that users call and that this package defines."""
+    lightnings = [base for base in cls.__mro__ if base.__module__.startswith("lightning.")]
     for name, member in inspect.getmembers(cls, inspect.isfunction):
         is_public = name == "__call__" or not (name.startswith("_") or name in TORCHS_OWN_HOOKS)
-        if is_public and member.__module__.startswith("uqkernels"):
+        is_hook = name != "forward" and any(name in vars(base) for base in lightnings)
+        if is_public and not is_hook and member.__module__.startswith("uqkernels"):
             yield name, member
 
 

@@ -169,7 +169,7 @@ class Snapshot:
             table.update(entries)
         for tensor, copy in self.tensors:
             value = copy.to(tensor.device)
-            if tensor.shape != value.shape:
+            if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
                 tensor.data = value
             elif not torch.equal(tensor, value):
                 tensor.copy_(value)

@@ -17,6 +17,7 @@ from uqkernels.methods import ETN, GEM
 MODULES = [
     "uqkernels",
     *(f"uqkernels.{name}" for name in ("methods", "metrics", "nn", "plot", "integrations.transformers")),
+    "uqkernels.integrations.lightning",
     *(f"uqkernels.compat.{name}" for name in ("edl_pytorch", "liger", "torch", "torch_uncertainty")),
 ]
 WITH_SETTINGS = {

@@ -16,6 +16,7 @@ from .guide import (
     stratified_split,
     subset_with_prior,
 )
+from .rejection import RejectionThreshold
 from .training import fit
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "LanguageModelAdapter",
     "Method",
     "MethodOutput",
+    "RejectionThreshold",
     "ResidualBlock",
     "ResidualMLP",
     "SequenceClassifierAdapter",

@@ -4,10 +4,10 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain
 from numbers import Real
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,13 +18,16 @@ from .._state import KeepsSettings
 from .._warnings import warn
 from ..runtime.checks import check_choice
 from ..runtime.result import Result, register_result
-from . import ranks
+from . import pretrained, ranks
 from .batches import Loader as Loader
 from .batches import batches_on as batches_on
 from .batches import is_array, leaves
 from .batches import map_nested as map_nested
 from .batches import to_device as to_device
+from .files import PathLike
+from .rejection import HIGHER_IS_BETTER, RejectionThreshold, score_of, threshold_for
 
+MethodT = TypeVar("MethodT", bound="Method")
 Recipe = Literal["recommended", "paper"]
 IGNORE_INDEX = -100
 
@@ -85,6 +88,9 @@ class Method(KeepsSettings):
 
     #: The ranks that share each batch; see docs/distributed.md. `fit` takes it from DDP for the run.
     process_group: ranks.Group = None
+
+    #: What `fit_threshold` found. It is saved in the state_dict, and further training drops it.
+    rejection_threshold: RejectionThreshold | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -157,6 +163,89 @@ class Method(KeepsSettings):
         """
         return LambdaLR(optimizer, lambda step: cosine_decay(step / total_steps))
 
+    def fit_threshold(
+        self,
+        val_loader: Loader,
+        score: str,
+        coverage: float = 0.95,
+        *,
+        higher_is_better: bool | None = None,
+        **options: Any,
+    ) -> RejectionThreshold:
+        """Sets `rejection_threshold` so that `rejects` keeps a given share of inputs like these.
+
+        Args:
+            val_loader: yields `(x, target, ...)` batches of held-out, in-distribution data. Rows whose label
+                is ignored are left out.
+            score: a field of the prediction, such as "strength", "epistemic" or "std".
+            coverage: the share to keep, between 0 and 1.
+            higher_is_better: the score's direction; needed only for a score of your own method.
+            options: for `predict`.
+
+        Returns:
+            The new `rejection_threshold`.
+        """
+        if not isinstance(coverage, Real) or not 0 < coverage < 1:
+            raise ValueError(f"coverage must be between 0 and 1, got {coverage!r}")
+        arguments, scores = self._arguments(), []
+        for x, target, *_ in self._batches(val_loader, "val_loader"):
+            values = score_of(self.predict(x, **options), score)
+            higher_is_better = HIGHER_IS_BETTER.get(score) if higher_is_better is None else higher_is_better
+            if higher_is_better is None:
+                raise ValueError(f"score {score!r} has no known direction; pass higher_is_better=")
+            if (
+                "num_outputs" not in arguments
+                and not target.is_floating_point()
+                and target.shape == values.shape
+            ):
+                values = values[target.long() != arguments.get("ignore_index", IGNORE_INDEX)]
+            # Outputs have units of their own, so each gets its own threshold.
+            scores.append(values.detach().reshape(-1, arguments.get("num_outputs", 1)).cpu())
+        everyones = torch.cat([x for own in ranks.gather(scores, self.process_group) for x in own])
+        self.rejection_threshold = threshold_for(everyones, score, coverage, bool(higher_is_better))
+        return self.rejection_threshold
+
+    def rejects(self, prediction: Any) -> Tensor:
+        """Which rows are not to be trusted: those beyond `rejection_threshold`, and those with a NaN.
+
+        Args:
+            prediction: from `predict`.
+
+        Returns:
+            Booleans, of the score's shape.
+        """
+        if self.rejection_threshold is None:
+            raise RuntimeError("there is no rejection_threshold: call fit_threshold after the last training")
+        return self.rejection_threshold.rejects(prediction)
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Writes the settings as JSON and the `state_dict`, the backbone's included, as safetensors.
+
+        Args:
+            folder: on this machine; it is made if need be, and its other files are left alone.
+        """
+        pretrained.save(self, folder)
+
+    @classmethod
+    def from_pretrained(
+        cls: type[MethodT], folder: PathLike, backbone: nn.Module | None = None, **arguments: Any
+    ) -> MethodT:
+        """Rebuilds what `save_pretrained` wrote. No code from the folder is run.
+
+        Args:
+            folder: on this machine.
+            backbone: a network of the saved one's architecture, if the method has one. Its weights are
+                overwritten, and the method goes to its device.
+            arguments: for the constructor: other modules and functions, such as GUIDE's `refine`, or settings
+                to change.
+
+        Returns:
+            The method, in evaluation mode and in the dtypes that were saved.
+        """
+        return pretrained.load(
+            cls, folder, arguments if backbone is None else {"backbone": backbone, **arguments}
+        )
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no process group, which cannot be pickled."""
         return {name: value for name, value in super().__getstate__().items() if name != "process_group"}
@@ -189,7 +278,8 @@ class Method(KeepsSettings):
 
     def _write_settings(self, state_dict: Any, prefix: str) -> None:
         """In a tensor, since safetensors keeps nothing else."""
-        text = json.dumps({"settings": self._compared_settings()}).encode()
+        threshold = self.rejection_threshold and asdict(self.rejection_threshold)
+        text = json.dumps({"settings": self._compared_settings(), "rejection_threshold": threshold}).encode()
         text += b" " * (-len(text) % _JSON_BLOCK)
         state_dict[f"{prefix}settings_json"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         # The buffer of a model from an old pickle still has the old number.
@@ -207,6 +297,8 @@ class Method(KeepsSettings):
                     f"uqkernels reads formats up to {self.FORMAT_VERSION}; upgrade uqkernels"
                 )
             state_dict[key] = torch.full_like(state_dict[key], self.FORMAT_VERSION)
+            threshold = saved.get("rejection_threshold")
+            self.rejection_threshold = threshold and RejectionThreshold(**threshold)
             if version < self.FORMAT_VERSION:
                 names = [name for name in state_dict if name.startswith(prefix)]
                 own = {name.removeprefix(prefix): state_dict.pop(name) for name in names}
@@ -222,8 +314,8 @@ def _decoded(text: Tensor | None) -> dict[str, Any]:
         return dict(json.loads(bytes(round(byte) for byte in text.tolist())))
     except (ValueError, TypeError, OverflowError):
         warn(
-            "state_dict's settings_json cannot be read, so its settings were not compared. When you average "
-            "or convert state_dicts, copy that entry as it is."
+            "state_dict's settings_json cannot be read, so its settings were not compared and its rejection "
+            "threshold is lost. When you average or convert state_dicts, copy that entry as it is."
         )
         return {}
 

@@ -16,6 +16,9 @@ from . import ranks
 # Batches of (x, target, ...), each passed to a method as `model(*batch)`; or dicts of the first two.
 Loader = Iterable[Any]
 
+# A loader without a length may be endless: other passes read max_steps batches, or at least this many.
+STREAM_BATCHES = 100
+
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
@@ -81,13 +84,18 @@ def as_batch(batch: Any, name: str) -> Sequence[Any]:
     return batch
 
 
+def inputs_of(batch: Any) -> Any:
+    """The x of a batch that may lack a target."""
+    if not isinstance(batch, Mapping):
+        return batch[0] if isinstance(batch, tuple | list) else batch
+    inputs = {key: value for key, value in batch.items() if key not in _TARGET_KEYS}
+    return next(iter(inputs.values())) if len(inputs) == 1 and "input_ids" not in inputs else inputs
+
+
 def _from_mapping(batch: Mapping[str, Any], name: str) -> tuple[Any, Any]:
     targets = [key for key in _TARGET_KEYS if key in batch]
-    inputs = {key: value for key, value in batch.items() if key not in targets}
-    if len(targets) == 1 and "input_ids" in inputs:  # a tokenizer's output, which stays whole
-        return inputs, batch[targets[0]]
-    if len(targets) == 1 and len(inputs) == 1:
-        return *inputs.values(), batch[targets[0]]
+    if len(targets) == 1 and (len(batch) == 2 or "input_ids" in batch):  # a tokenizer's output stays whole
+        return inputs_of(batch), batch[targets[0]]
     raise TypeError(
         f"{name} yields dicts with the keys {list(batch)}, and a dict must hold one input and one of "
         f"{list(_TARGET_KEYS)}. Pick (x, target) in the DataLoader: "

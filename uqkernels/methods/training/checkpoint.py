@@ -154,7 +154,7 @@ def _write(state: dict[str, Any], path: Path, verify: bool) -> None:
         torch.save(state, file)
     if verify and (classes := torch.serialization.get_unsafe_globals_in_checkpoint(path)):
         warn(
-            f"checkpoint {path} holds objects that torch.load refuses under weights_only, so resuming will "
+            f"checkpoint holds objects that torch.load refuses under weights_only, so resuming {path} will "
             f"need torch.serialization.add_safe_globals for {classes}. Keep tensors and numbers in your "
             "model's, optimizer's and scheduler's state."
         )

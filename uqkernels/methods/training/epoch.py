@@ -1,6 +1,5 @@
 """One pass over the training data, and one over the validation data."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -26,6 +25,7 @@ def train_epoch(model: nn.Module, run: Run, loader: Loader, bar: Any) -> dict[st
     _set_epoch(loader, len(run.history))
     batches = _in_step(method._batches(loader, "train_loader"), device, group)
     model.train()
+    method.rejection_threshold = None  # it would belong to other weights
     # Autocast keeps its copies of the weights until its block ends, which may be after the whole run.
     torch.clear_autocast_cache()
     for batch in islice(batches, None if run.max_steps is None else run.max_steps - run.step):
@@ -37,7 +37,7 @@ def train_epoch(model: nn.Module, run: Run, loader: Loader, bar: Any) -> dict[st
                 norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
                 # The check has to wait for the device anyway, so the bookkeeping is done on Python's floats.
                 values = _numbers(output)
-                fault = _non_finite(values["loss"] if rows else 0.0, norm.item(), guard)
+                fault = guard.find_fault(values["loss"] if rows else 0.0, norm.item())
                 if ranks.count(fault is not None, device, group):
                     run.optimizer.zero_grad()
                     raise non_finite_error(fault or "loss", values, len(run.history) + 1, run.step + 1)
@@ -61,14 +61,6 @@ def validate(method: Method, loader: Loader) -> dict[str, float]:
         for batch in method._batches(loader, "val_loader"):
             means.add(_numbers(method(*batch)), len(batch[1]))
     return means.result(method.process_group)
-
-
-def _non_finite(loss: float, norm: float, guard: BufferGuard) -> str | None:
-    if not math.isfinite(loss):
-        return "loss"
-    if not math.isfinite(norm):
-        return "gradient"
-    return None if guard.has_finite_statistics() else "batch statistics"
 
 
 def _numbers(output: MethodOutput) -> dict[str, float]:

@@ -60,10 +60,15 @@ class BufferGuard:
                 setattr(owner, name, buffer)
             raise
 
-    def has_finite_statistics(self) -> bool:
-        """A huge input overflows a BatchNorm's variance, and still gives a finite loss."""
-        variances = [getattr(owner, name) for owner, name in self.statistics]
-        return not variances or bool(torch.cat([x.flatten() for x in variances]).isfinite().all())
+    def find_fault(self, loss: float, gradient_norm: float = 0.0) -> str | None:
+        """What is not finite in this step, if anything."""
+        if not math.isfinite(loss):
+            return "loss"
+        if not math.isfinite(gradient_norm):
+            return "gradient"
+        # A huge input overflows a BatchNorm's variance, and still gives a finite loss.
+        variances = [getattr(owner, name).flatten() for owner, name in self.statistics]
+        return "batch statistics" if variances and not torch.cat(variances).isfinite().all() else None
 
 
 def non_finite_error(what: str, values: dict[str, float], epoch: int, step: int) -> FloatingPointError:
@@ -71,7 +76,7 @@ def non_finite_error(what: str, values: dict[str, float], epoch: int, step: int)
     return FloatingPointError(
         f"non-finite {what} in epoch {epoch}, step {step}{f' (parts: {parts})' if parts else ''}; this step "
         "was not applied. Look for NaN or inf in the batch, standardise the inputs, lower lr, or clip the "
-        "gradient's norm (max_grad_norm)."
+        "gradient's norm (fit's max_grad_norm)."
     )
 
 

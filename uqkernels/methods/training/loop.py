@@ -16,15 +16,12 @@ from ..._extras import require
 from ..._warnings import warn
 from .. import ranks
 from ..base import Method, check_positive_int
-from ..batches import Loader, length_of
+from ..batches import STREAM_BATCHES, Loader, length_of
 from ..files import PathLike
 from .checkpoint import Checkpoint
 from .epoch import train_epoch, validate
 from .guards import call_guarded
 from .run import EarlyStopping, Run
-
-# A loader without a length may be endless: other passes read max_steps batches, or at least this many.
-_STREAM_BATCHES = 100
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -134,16 +131,15 @@ def fit(
                 f"{file.path} has after {len(run.history)} epochs. For a new run, pass another path."
             )
         elif scheduler == "default" and isinstance(decay, LambdaLR):
-            _reschedule(decay)
+            reschedule(decay)
         bar = None
         if tqdm and ranks.rank_of(method.process_group) == 0:
             bar = cleanup.enter_context(tqdm(total=total_steps, initial=run.step, desc=type(method).__name__))
 
         while not run.is_finished:
             record = train_epoch(model, run, train_loader, bar)
-            if ddp is not None:  # it leaves each rank the batch statistics of its own last step
-                shared = (x for name, x in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore)
-                ranks.copy_from_first_(shared, method.process_group)
+            if ddp is not None:
+                share_buffers(ddp)
             call_guarded(method, "end_epoch", train_batches, val_batches)
             if val_batches is not None:
                 record |= _validation_record(run, val_batches, monitor)
@@ -159,7 +155,13 @@ def fit(
     return run.history
 
 
-def _reschedule(decay: LambdaLR) -> None:
+def share_buffers(ddp: DistributedDataParallel) -> None:
+    """DDP leaves each rank the batch statistics of its own last step."""
+    shared = (x for name, x in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore)
+    ranks.copy_from_first_(shared, ddp.process_group)
+
+
+def reschedule(decay: LambdaLR) -> None:
     """The saved learning rate belongs to the saved run's length, and is 0 if that run was over."""
     for index, group in enumerate(decay.optimizer.param_groups):
         group["lr"] = decay.base_lrs[index] * decay.lr_lambdas[index](decay.last_epoch)
@@ -217,7 +219,7 @@ class _Prefix:
 def _bounded(loader: Loader, max_steps: int | None, name: str | None = None) -> Loader:
     if max_steps is None or length_of(loader) < math.inf:
         return loader
-    return _Prefix(loader, max(max_steps, _STREAM_BATCHES), name)
+    return _Prefix(loader, max(max_steps, STREAM_BATCHES), name)
 
 
 def _find(kind: type[ModuleT], model: nn.Module) -> ModuleT | None:
