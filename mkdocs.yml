@@ -84,6 +84,7 @@ plugins:
             docstring_options: {warnings: false, returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_", "^__call__$", "!^(extra_repr|[gs]et_extra_state)$"]
+            inherited_members: true
             line_length: 88
             members_order: source
             merge_init_into_class: true

@@ -104,6 +104,9 @@ def on_page_content(html: str, page: Page, **_: Any) -> str:
         return f'<autoref identifier="{path}">{match[0]}</autoref>' if path else match[0]
 
     if page.file.src_uri.startswith("docs/api"):
+        for title in page.toc:
+            for entry in title.children:
+                entry.children.clear()  # every class's methods would bury the names
         return html
     return re.sub(
         r"<a .*?</a>|<h\d.*?</h\d>|<code>(?:nn\.|plot\.|metrics\.)?(?P<name>\w+)</code>", link, html
