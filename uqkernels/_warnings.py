@@ -47,9 +47,14 @@ def warn(message: str) -> None:
 def _users_frame() -> tuple[FrameType, int]:
     """The nearest frame outside this package and torch, and its `stacklevel` as seen from `warn`."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
+    while frame.f_back and not _is_users(frame):
         frame, level = frame.f_back, level + 1
     return frame, level
+
+
+def _is_users(frame: FrameType) -> bool:
+    is_graph = frame.f_code.co_filename.startswith("<eval_with_key>")  # the code that torch.fx generates
+    return not is_graph and frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USER
 
 
 def _is_shown_once(message: str) -> bool:

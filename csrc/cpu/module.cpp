@@ -6,6 +6,7 @@
 #endif
 
 #include "binding.h"
+#include "cpu/glance.h"
 #include "cpu/launch.h"
 
 namespace uq {
@@ -65,16 +66,19 @@ void prepare_outputs(const Call& call) {
 }
 
 struct Kernel : Binding {
-  using Binding::Binding;
+  bool glances;
 
-  // True if a label was out of range.
+  Kernel(const py::object& given, const py::dict& options)
+      : Binding(given, options), glances(options.contains("clip") && !call.backward) {}
+
+  // True if Python should look at the inputs: a label was out of range, or evidence may be lacking.
   bool run(const py::list& values, int threads) const {
     const Call bound = bind(values);
     const py::gil_scoped_release release;
     prepare_outputs(bound);
     const Status status = selected.load()->launch(op, bound, threads);
     if (status == Status::kOutOfMemory) throw std::bad_alloc();
-    return status == Status::kBadLabel;
+    return status == Status::kBadLabel || (glances && may_lack_evidence(bound));
   }
 };
 

@@ -12,8 +12,11 @@ from tests.support import families
 from tests.support.backends import EMULATED_CUDA, activated
 from tests.support.calls import logits, outputs_and_gradient
 from tests.support.cases import check
+from tests.support.mistakes import extreme_inputs
 from tests.support.strategies import Builder
 from uqkernels.reference.dirichlet import centered
+
+pytestmark = extreme_inputs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Rows, members and classes. Between them: one step and many, a remainder of each length, and split rows.

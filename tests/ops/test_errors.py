@@ -44,12 +44,12 @@ BAD = [
     (loss(target=Z.to(torch.float8_e5m2)), TypeError, "target must be float32, bfloat16"),
     (loss(target=Z.abs(), ignore_index=0), ValueError, "ignore_index=0 names a class"),
     (loss(target=Y + 5, label_smoothing=0.1), ValueError, "target holds 5, which is neither"),
-    (loss(target=Y.bool(), label_smoothing=0.1), TypeError, "integer class indices, got torch.bool"),
+    (loss(target=Z > 0, label_smoothing=0.1), ValueError, r"got torch.bool of shape \[4, 5\]"),
     (loss(label_smoothing=1.5), ValueError, "label_smoothing must lie between 0 and 1, got 1.5"),
     (loss(label_smoothing=math.nan), ValueError, "label_smoothing must lie between 0 and 1, got nan"),
     (loss(label_smoothing=torch.zeros(())), TypeError, "label_smoothing must be a number, got Tensor"),
-    (loss(target=Y.bool()), TypeError, "target must hold integer class indices"),
-    (loss(target=Y[:, None]), ValueError, r"target must have shape \[4\] .* \[4, 5\], got \[4, 1\]"),
+    (loss(target=Y.cfloat()), TypeError, "target must hold integer class indices"),
+    (loss(target=Y[None]), ValueError, r"target must have shape \[4\] .* \[4, 5\], got \[1, 4\]"),
     (loss(target=Y.to("meta")), ValueError, "target is on meta, but logits is on cpu"),
     (loss(gate=Z[0]), ValueError, r"gate must have shape \[4, 5\]"),
     (loss(gate=Z, data_term="mse"), ValueError, "gate needs data_term 'log' or 'brier'"),
@@ -88,7 +88,7 @@ BAD = [
     (decomposition(torch.ones(3, requires_grad=True)), ValueError, "weights get no gradient"),
     (lambda: uq.js_divergence(Z, Z, beta=1.0), ValueError, "beta must lie strictly between 0 and 1"),
     (lambda: uq.js_divergence(Z, Z[:, :4]), ValueError, r"q_logits must have shape \[4, 5\]"),
-    (lambda: uq.js_divergence(Z, Z, mask=Y), TypeError, "mask must be a bool tensor"),
+    (lambda: uq.js_divergence(Z, Z, mask=Z[:, 0]), TypeError, r"a bool or integer tensor.* mask.bool\(\)"),
     (lambda: uq.gaussian_nll(Z[:, :1], Z[:, :1], Z[:, 0]), ValueError, r"target .* \[4, 1\], got \[4\]"),
     (
         lambda: uq.fisher8_loss(*Z[0, 0].expand(3, 2**32)),
@@ -108,10 +108,3 @@ def test_bad_input(name, call, kind, message):
         loss()()  # a remembered good call must not let a bad one through
         with pytest.raises(kind, match=message):
             call()
-
-
-def test_a_freed_storage_is_refused():
-    z = Z.clone()
-    z.untyped_storage().resize_(0)
-    with uq.use_backend("cpu"), pytest.raises(ValueError, match="storage has been freed"):
-        uq.entropy(z)

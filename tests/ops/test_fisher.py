@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import uqkernels
 from tests.support import bounds
 from tests.support.cases import assert_within, laid_out, rounding_of
+from tests.support.mistakes import dropped_gradients
 from tests.support.strategies import DTYPES, LAYOUTS
 
 SHAPES = (
@@ -202,6 +203,7 @@ def test_accumulated_micro_batches_of_equal_norm_need_the_root_of_their_number()
     torch.testing.assert_close(torch.autograd.grad(accumulated, leaves), torch.autograd.grad(whole, leaves))
 
 
+@dropped_gradients
 def test_the_target_gets_no_gradient(backend):
     mean, log_var, target = (torch.randn(6, device=backend.device, requires_grad=True) for _ in range(3))
     (uqkernels.fisher8_loss(mean, log_var, target) + uqkernels.gaussian_nll(mean, log_var, target)).backward()

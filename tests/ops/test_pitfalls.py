@@ -15,6 +15,7 @@ from tests.support.calls import (
     tensors_of,
     total_of,
 )
+from tests.support.mistakes import extreme_inputs
 
 INF = math.inf
 
@@ -30,6 +31,7 @@ def test_the_kl_does_not_cancel(tensor):
     assert uq.dirichlet_kl(tensor([20.0] + [0.0] * 9).exp() + 1).item() == pytest.approx(153.0032, abs=1e-3)
 
 
+@extreme_inputs
 def test_every_kl_of_one_class_is_zero(tensor):
     alpha = tensor(torch.logspace(-6, 13, 70).unsqueeze(1).tolist())
     assert not uq.dirichlet_kl(alpha).any()

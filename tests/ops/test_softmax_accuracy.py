@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 import uqkernels as uq
 from tests.support import bounds
 from tests.support.cases import assert_within
+from tests.support.mistakes import extreme_inputs
+
+pytestmark = extreme_inputs
 
 
 def gradient_of(call, z):

@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 
 import uqkernels as uq
 from tests.support.calls import CALLS, WITHOUT_GRADIENT, logits, tensors_of
+from tests.support.mistakes import dropped_gradients, extreme_inputs
+
+pytestmark = extreme_inputs
 
 mp.mp.dps = 60
 
@@ -271,6 +274,7 @@ def test_scores_and_the_categorical_kl(z, offset):
         close(uq.kl_divergence(*z, temperature=2.0), wanted, floor=1e-14 * mp.sqrt(abs(wanted)) + 1e-28)
 
 
+@dropped_gradients
 def test_gaussian_family():
     mean, log_var, target = (x.requires_grad_() for x in logits(3, 6, 2).double())
     nll = -torch.distributions.Normal(mean, (log_var / 2).exp()).log_prob(target)

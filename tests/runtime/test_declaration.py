@@ -55,7 +55,7 @@ def test_no_choice_runs_as_another(backend, op, option):
     """A backend that missed a new choice would send it to the last branch of its list."""
     with mock.patch.object(dispatch, "launcher_for", wraps=dispatch.launcher_for) as launcher_for:
         CALLS[op.name](logits(4, 3, 5, device=backend.device))
-    _, inputs, options, _ = launcher_for.call_args.args
+    inputs, options = launcher_for.call_args.args[1:3]
     # A prior of 5 keeps "identity" positive, and two data terms take no gate.
     changed = {"prior": 5.0, "gate": None}
     inputs = tuple(changed.get(operand.name, x) for operand, x in zip(op.inputs, inputs, strict=True))

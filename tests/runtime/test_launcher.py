@@ -43,7 +43,7 @@ def test_a_full_cache_starts_again(monkeypatch):
         monkeypatch.setattr(launcher, name, value)
     for rows in range(1, 7):
         uq.entropy(logits(rows, 3))
-    assert [len(cached.output_models[0]) for cached in launcher.cache.values()] == [5, 6]
+    assert [len(cached.output_models[0]) for (cached,) in launcher.cache.values()] == [5, 6]
 
 
 @pytest.mark.parametrize("is_capturing", [False, True])

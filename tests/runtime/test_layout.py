@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import uqkernels as uq
 from tests.support.backends import REFERENCE
 from tests.support.calls import every_call, logits, outputs_and_gradient, total_of
+from tests.support.mistakes import dropped_gradients
 
 
 def _segmentation(z):
@@ -30,6 +31,7 @@ IN_PLACE = {
 }
 
 
+@dropped_gradients
 @pytest.mark.parametrize(("shape", "arrange", "call"), IN_PLACE.values(), ids=IN_PLACE)
 def test_usual_layouts_are_not_copied(backend, shape, arrange, call, monkeypatch):
     if backend is REFERENCE:

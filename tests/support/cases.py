@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 import uqkernels
+from tests.support.mistakes import allowing_extreme_inputs
 
 CLASS_SUMS = ("prior", "scale", "member_scale", "weights")
 
@@ -151,6 +152,7 @@ def _check_gradients(case, backend, actual, exact, floor):
             )
 
 
+@allowing_extreme_inputs()
 def check(case, backend):
     generator = torch.Generator().manual_seed(case.seed)
     exact_inputs, inputs = {}, {}

@@ -7,6 +7,7 @@ import torch
 import uqkernels
 from tests.support import bounds
 from tests.support.cases import check
+from tests.support.mistakes import allowing_extreme_inputs
 
 
 def _floor(b):
@@ -276,6 +277,7 @@ ALL = (
 )
 
 
+@allowing_extreme_inputs()
 def check_drawn(family, builder, backend):
     case = family(builder)
     others, exact = check(case, backend)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..ops.jsd import js_divergence, kl_divergence
 from ..ops.scores import token_scores, widened
 from ..runtime.checks import check_tensor, number
+from ..runtime.storage import check_storages, savable
 
 __all__ = ["LigerJSD"]
 
@@ -59,6 +60,7 @@ class LigerJSD(nn.Module):
     def _valid_rows(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None) -> Tensor:
         check_tensor("log_q", log_q)
         check_tensor("log_p", log_p)
+        check_storages(("log_q", "log_p", "shift_labels"), (log_q, log_p, shift_labels))
         if log_q.dim() != 2 or log_q.shape != log_p.shape:
             raise ValueError(
                 f"log_q and log_p must both be [BT, V], got {list(log_q.shape)} and {list(log_p.shape)}"
@@ -98,7 +100,7 @@ class _UndoProjection(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
         *tensors, ctx.beta = inputs
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*[savable(x) for x in tensors])
 
     @staticmethod
     def backward(ctx: Any, projected: Tensor, upstream: Tensor) -> tuple[Tensor, None, None, None]:

@@ -12,6 +12,7 @@ from ..ops.fisher import fisher8_loss, gaussian_nll
 from ..ops.jsd import js_divergence, kl_divergence
 from ..ops.mixture import mixture_loss, mixture_target_kl
 from ..ops.top_k import TopK
+from ..runtime.coercion import python_scalar
 from .annealing import KLAnnealing
 
 
@@ -30,7 +31,7 @@ class _Loss(nn.Module):
                     )
                 self.register_buffer(name, value)
             else:
-                setattr(self, name, value)
+                setattr(self, name, python_scalar(value))  # a compiled graph takes NumPy's for tensors
 
     def _settings(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in self._names}

@@ -12,6 +12,7 @@ from ..runtime.declaration import Axes, Kind, Op, Operand, Option, Options, Stat
 from ..runtime.declaration import Reduction as Reduction
 from ..runtime.torch_private import forward_ad_is_active
 from ..scaling.linear_logits import LinearLogits
+from .evidence import lack_of_evidence
 
 Activation = Literal["exp", "softplus", "relu", "identity"]
 DataTerm = Literal["log", "brier", "mse", "digamma"]
@@ -34,11 +35,22 @@ BETA = Option("beta", "float")
 RETURN_PROBS = Option("return_probs", "bool")
 
 LOGITS = Operand("logits", Axes.ALL)
-EVIDENCE = (LOGITS, Operand("scale", Axes.ROW, optional=True), Operand("prior", Axes.SCALAR))
+EVIDENCE = (
+    replace(LOGITS, look=lack_of_evidence),
+    Operand("scale", Axes.ROW, optional=True),
+    Operand("prior", Axes.SCALAR),
+)
 GATE = Operand("gate", Axes.ROW_CLASS, optional=True)
 TARGET = Operand("target", Axes.ROW, Kind.LABEL)
-KL_WEIGHT = Operand("kl_weight", Axes.SCALAR, Kind.CONSTANT)
-TEMPERATURE = Operand("temperature", Axes.SCALAR, Kind.CONSTANT)
+KL_WEIGHT = Operand(
+    "kl_weight",
+    Axes.SCALAR,
+    Kind.CONSTANT,
+    how_to_learn="pass kl_weight=0 and add kl_weight * dirichlet_kl(alpha) yourself",
+)
+TEMPERATURE = Operand(
+    "temperature", Axes.SCALAR, Kind.CONSTANT, how_to_learn="leave it out and pass logits / temperature"
+)
 PROBS = Operand("probs", Axes.ROW_CLASS, enabled_by=RETURN_PROBS.name)
 
 SOFTMAX_STATS = Stats("SoftmaxStats", "row_max inv_sum mean_exponent")

@@ -90,7 +90,13 @@ EVIDENTIAL_LOSS = register(
             GATE,
             TARGET,
             KL_WEIGHT,
-            Operand("class_weight", Axes.CLASS, Kind.CONSTANT, optional=True),
+            Operand(
+                "class_weight",
+                Axes.CLASS,
+                Kind.CONSTANT,
+                optional=True,
+                how_to_learn="pass reduction='none' and weigh the rows yourself",
+            ),
         ),
         outputs=per_row("loss"),
         options=(

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ..reference import fisher as reference
 from ..runtime.checks import number
+from ..runtime.coercion import coerced
 from ..runtime.declaration import OUTPUT_DIM, REDUCTION, Axes, Kind, Op, Operand, Option, Stats
-from ..runtime.dispatch import run
+from ..runtime.dispatch import check_and_warn, run
 from ..runtime.registration import register
 from ..scaling.fisher import GradientOverride, rescale_across_ranks_
 from .common import BETA, Normalize, Reduction
 
+_TARGET = Operand("target", Axes.ALL, Kind.CONSTANT, how_to_learn="pass mean - target, and zeros as target")
 _MASK = Operand("mask", Axes.ALL, Kind.MASK, optional=True)
 _NORMALIZE = Option("normalize", "str", get_args(Normalize))
 _FULL = Option("full", "bool")
@@ -72,7 +74,7 @@ def fisher_precondition(
 FISHER8_LOSS = register(
     Op(
         reference.fisher8_loss,
-        inputs=(Operand("mean", Axes.ALL), Operand("log_var", Axes.ALL), *_constants("target"), _MASK),
+        inputs=(Operand("mean", Axes.ALL), Operand("log_var", Axes.ALL), _TARGET, _MASK),
         outputs=(Operand("loss", Axes.ALL),),
         options=(OUTPUT_DIM, _NORMALIZE, _FULL, replace(REDUCTION, choices=("mean",))),
         row_stats=(Stats("NormStats", "residual_scale z_scale inv_u inv_v"),),
@@ -126,10 +128,12 @@ def fisher8_loss(
         raise TypeError(f"process_group must be a ProcessGroup that holds this rank, got {process_group!r}")
     if process_group is None or not torch.is_grad_enabled():
         return run(FISHER8_LOSS, inputs, options)[0]
+    inputs, options = coerced(FISHER8_LOSS, inputs, options)
+    check_and_warn(FISHER8_LOSS, inputs, options)
     with torch.no_grad():
         loss = run(FISHER8_LOSS, inputs, options)[0]
         gradients = run(FISHER_PRECONDITION, inputs, (output_dim, normalize))
-        rescale_across_ranks_(gradients, (mean, log_var, target), mask, output_dim, normalize, process_group)
+        rescale_across_ranks_(gradients, inputs[:3], inputs[3], output_dim, normalize, process_group)
     return GradientOverride.apply(loss, mean, log_var, *gradients)
 
 

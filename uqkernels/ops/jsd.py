@@ -38,6 +38,7 @@ ENTROPY = register(
         options=(DIM,),
         row_stats=(SOFTMAX_STATS,),
         light=True,
+        has_sigmoid_form=True,
     )
 )
 
@@ -75,6 +76,7 @@ UNCERTAINTY_DECOMPOSITION = register(
         options=(DIM, MEMBER_DIM, Option("from_logits", "bool"), RETURN_PROBS),
         member_stats=(ENSEMBLE_STATS,),
         light=True,
+        has_sigmoid_form=True,
     )
 )
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.checks import check_axis, check_tensor
+from ..runtime.storage import check_storage
 from .results import GaussianDecomposition
 
 
@@ -74,6 +75,7 @@ def _shares(weights: Tensor | None, mean: Tensor, member_dim: int, dtype: torch.
 
 def _check_floating(name: str, value: Tensor) -> None:
     check_tensor(name, value)
+    check_storage(name, value)
     if not value.is_floating_point():
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {value.dtype}")
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from ..reference import scores as reference
 from ..runtime.checks import check_call, integer, scalar
 from ..runtime.declaration import DIM, IGNORE_INDEX, Axes, Kind, Op, Operand, Stats
-from ..runtime.dispatch import run
+from ..runtime.dispatch import check_and_warn, run
 from ..runtime.registration import register
+from ..runtime.storage import check_storage
 from ..scaling.chunked import check_classes_last, map_rows, row_function
 from ..scaling.largest import largest
 from ..scaling.linear_logits import LinearLogits
@@ -96,7 +97,7 @@ def _of_linear_logits(
         outputs = run(TOKEN_SCORES, (logits, temperature, target), (dim, ignore_index))
     else:
         stand_in = logits._stand_in()
-        check_call(
+        check_and_warn(
             TOKEN_SCORES, (stand_in, temperature, None if has_several_ids else target), (dim, ignore_index)
         )
         check_classes_last("logits", dim, logits.ndim)
@@ -123,8 +124,9 @@ def _scores_of_chunk(
 
 def check_ids(name: str, ids: Tensor, logits_name: str, logits: Tensor, dim: int) -> None:
     """Of several ids a row, which lie along the class axis of the logits."""
-    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+    if ids.is_floating_point() or ids.is_complex():
         raise TypeError(f"{name} must hold integer class indices, got {ids.dtype}")
+    check_storage(name, ids)
     dim %= logits.dim()
     rows, own_rows = ([*x.shape[:dim], *x.shape[dim + 1 :]] for x in (logits, ids))
     if ids.dim() != logits.dim() or own_rows != rows or ids.shape[dim] == 0:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.checks import check_call, check_tensor
+from ..runtime.checks import check_tensor
+from ..runtime.coercion import coerced
 from ..runtime.declaration import OPS, Inputs, Op, Options
-from ..runtime.dispatch import can_read, run
+from ..runtime.dispatch import can_read, check_and_warn, run
 from ..runtime.result import Result, register_result
+from ..runtime.storage import check_storage
 from ..scaling.chunked import check_classes_last, count_rows, map_rows, row_function
 from ..scaling.linear_logits import LinearLogits
 from .gather import gather_beside
@@ -55,11 +57,13 @@ def divergence(
     if isinstance(p, TopK):
         if isinstance(q, TopK):
             raise TypeError("p_logits and q_logits are both a TopK; one of them must be logits")
+        (*_, mask), options = coerced(op, (q, temperature, q, mask), options)
         if isinstance(q, LinearLogits):
             return _of_linear_logits(op, p, q, True, temperature, mask, options)
         p, q = _grouped(op, "p_logits", p, "q_logits", q, temperature, mask, options)
         temperature = 1.0
     elif isinstance(q, TopK):
+        (*_, mask), options = coerced(op, (p, temperature, p, mask), options)
         if isinstance(p, LinearLogits):
             return _of_linear_logits(op, q, p, False, temperature, mask, options)
         q, p = _grouped(op, "q_logits", q, "p_logits", p, temperature, mask, options)
@@ -79,7 +83,7 @@ def _of_linear_logits(
     """The options run from `dim` to `reduction`."""
     name, logits_name = ("p_logits", "q_logits") if top_is_p else ("q_logits", "p_logits")
     stand_in, (dim, *others, reduction) = logits._stand_in(), options
-    check_call(op, (stand_in, temperature, stand_in, mask), options)
+    check_and_warn(op, (stand_in, temperature, stand_in, mask), options)
     check_classes_last(logits_name, dim, logits.ndim)
     checked_entries(name, top, logits_name, stand_in, mask, dim)
     return map_rows(
@@ -122,7 +126,7 @@ def _grouped(
     """The logits of the two sides over the same K + 1 classes, the TopK's first."""
     check_tensor(logits_name, logits)
     inputs: Inputs = (logits, temperature, logits, mask)
-    check_call(op, inputs, options)
+    check_and_warn(op, inputs, options)
     dim = options[0]
     ids, log_probs = checked_entries(name, top, logits_name, logits, mask, dim)
     known = with_remaining_mass(log_probs, dim) if ids.shape[dim] < logits.shape[dim] else log_probs
@@ -134,6 +138,7 @@ def checked_entries(
 ) -> tuple[Tensor, Tensor]:
     """Its ids, all in range, and its log-probabilities. A faulty row raises on the CPU, or else is NaN."""
     check_tensor(f"{name}.log_probs", top.log_probs)
+    check_storage(f"{name}.log_probs", top.log_probs)
     check_tensor(f"{name}.ids", top.ids)
     check_ids(f"{name}.ids", top.ids, logits_name, logits, dim)
     if not top.log_probs.is_floating_point():
@@ -155,7 +160,7 @@ def checked_entries(
     for message, is_faulty in faults.items():
         if can_read(is_faulty) and (is_faulty if mask is None else is_faulty & mask).any():
             raise ValueError(message)
-        log_probs = log_probs + torch.where(is_faulty, math.nan, 0.0).unsqueeze(dim)
+        log_probs = log_probs + torch.where(is_faulty, math.nan, 0.0).to(log_probs.dtype).unsqueeze(dim)
     return ids, log_probs if mask is None else log_probs.masked_fill(~mask.unsqueeze(dim), -math.inf)
 
 

@@ -7,10 +7,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .declaration import Axes, Inputs, Kind, Op, Operand, Option, Options
+from .doubts import TWO_LOGITS
 from .geometry import Geometry
+from .storage import check_storage
 
 MAX_CLASSES = 2**24  # the kernels compare class indices as float32
 MAX_MEMBERS = 1024  # the GPU keeps a sum for each member in shared memory
@@ -54,13 +56,14 @@ def number(name: str, value: Any, *, above: float = -math.inf, least: float = -m
 
 def scalar(name: str, value: Any, *, above: float = -math.inf, least: float = -math.inf) -> Tensor | float:
     """A number or a 0-d tensor. Looking at the value while compiling would recompile for each new one."""
-    if is_compiling() or (type(value) is float and above < value < math.inf and value >= least):
+    if is_dynamo_compiling() or (type(value) is float and above < value < math.inf and value >= least):
         return value
-    return value if isinstance(value, Tensor) else number(name, value, above=above, least=least)
+    is_opaque = isinstance(value, (Tensor, torch.SymFloat, torch.SymInt))
+    return value if is_opaque else number(name, value, above=above, least=least)
 
 
 def _check_int(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
 
 
@@ -94,26 +97,34 @@ def _check_type(operand: Operand, value: Tensor) -> None:
             raise TypeError(
                 f"{name} must hold integer class indices, got {dtype}; soft labels are not supported"
             )
-        if dtype.is_complex or dtype == torch.bool:
+        if dtype.is_complex:
             raise TypeError(f"{name} must hold integer class indices, got {dtype}")
     elif operand.kind is Kind.MASK:
         if dtype != torch.bool:
-            raise TypeError(f"{name} must be a bool tensor, got {dtype}")
+            raise TypeError(
+                f"{name} must be a bool or integer tensor, got {dtype}; if it holds 1 where valid and 0 "
+                f"elsewhere, pass {name}.bool()"
+            )
     elif dtype not in _FLOATS and not (operand.axes is Axes.SCALAR and dtype in (torch.int64, torch.int32)):
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {dtype}")
+
+
+def _exceeds(size: int, limit: int) -> bool:
+    """In a graph the comparison would become a guard on a dynamic size. Its launcher checks when it runs."""
+    return not is_compiling() and size > limit
 
 
 def _check_axes(op: Op, first: Tensor, named: dict[str, Any]) -> None:
     name = op.inputs[0].name
     if op.pointwise:
-        if first.numel() > MAX_POINTS:
+        if _exceeds(first.numel(), MAX_POINTS):
             raise ValueError(f"{name} must have at most {MAX_POINTS} points, got {first.numel()}")
         if named["output_dim"] is not None:
             check_axis("output_dim", named["output_dim"], name, first)
         return
     dim, member_dim = named["dim"], named.get("member_dim")
     check_axis("dim", dim, name, first)
-    if not 1 <= first.shape[dim] <= MAX_CLASSES:
+    if first.shape[dim] == 0 or _exceeds(first.shape[dim], MAX_CLASSES):
         raise ValueError(
             f"{name} must have 1 to {MAX_CLASSES} classes, got {first.shape[dim]} along dim={dim}"
         )
@@ -132,7 +143,7 @@ def _check_soft_labels(
         raise ValueError(
             f"{name} must be floating soft labels of shape {list(soft)} or integer class indices of shape "
             f"{list(indices)} to go with {first_name} of shape {list(first.shape)}, "
-            f"got {labels.dtype} of shape {list(labels.shape)}"
+            f"got {labels.dtype} of shape {list(labels.shape)}{_hint(geometry, labels)}"
         )
     if labels.is_floating_point() and 0 <= ignore_index < geometry.shape_of(Axes.CLASS)[0]:
         raise ValueError(
@@ -149,8 +160,21 @@ def _check_shape(geometry: Geometry, operand: Operand, value: Tensor, first_name
     allowed = " or ".join(str(list(geometry.shape_of(a))) for a in (operand.axes, operand.shared_axes) if a)
     raise ValueError(
         f"{operand.name} must have shape {allowed} to go with {first_name} of shape {list(first.shape)}, "
-        f"got {list(value.shape)}"
+        f"got {list(value.shape)}{_hint(geometry, value) if operand.axes is Axes.ROW else ''}"
     )
+
+
+def _hint(geometry: Geometry, value: Tensor) -> str:
+    """The fix for an operand of rows whose shape shows a common mistake."""
+    shape, given = geometry.shape, tuple(value.shape)
+    if geometry.member_axis is not None:
+        return ""
+    is_map = len(shape) > 2 and given in ((shape[0], *shape[2:]), (shape[0], 1, *shape[2:]))
+    if is_map and geometry.class_axes != (1,):
+        return "; if the classes lie along axis 1, pass dim=1"
+    if value.is_floating_point() and geometry.shape_of(Axes.CLASS) == (1,):
+        return f". {TWO_LOGITS}"
+    return ""
 
 
 def check_call(op: Op, inputs: Inputs, options: Options) -> None:
@@ -158,6 +182,7 @@ def check_call(op: Op, inputs: Inputs, options: Options) -> None:
     for operand, value in zip(op.inputs, inputs, strict=True):
         if isinstance(value, Tensor):
             _check_type(operand, value)
+            check_storage(operand.name, value)
         elif operand.axes is not Axes.SCALAR and not (value is None and operand.optional):
             check_tensor(operand.name, value)
     for option, value in zip(op.options, options, strict=True):
@@ -165,9 +190,9 @@ def check_call(op: Op, inputs: Inputs, options: Options) -> None:
     first, first_name, named = cast(Tensor, inputs[0]), op.inputs[0].name, op.named_options(options)
     _check_axes(op, first, named)
     geometry = Geometry.of(op, inputs, options)
-    if not 1 <= geometry.members <= MAX_MEMBERS:
+    if geometry.members == 0 or _exceeds(geometry.members, MAX_MEMBERS):
         raise ValueError(f"there must be 1 to {MAX_MEMBERS} members along member_dim, got {geometry.members}")
-    if geometry.rows > MAX_ROWS:
+    if _exceeds(geometry.rows, MAX_ROWS):
         raise ValueError(f"{first_name} must have at most {MAX_ROWS} rows, got {geometry.rows}")
     for operand, value in zip(op.inputs[1:], inputs[1:], strict=True):
         if not isinstance(value, Tensor):

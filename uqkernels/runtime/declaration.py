@@ -15,6 +15,8 @@ Value = Tensor | float | None
 Inputs = tuple[Value, ...]  # a call's values, in the order of `Op.inputs`
 Options = tuple[Any, ...]  # and of `Op.options`
 Reduction = Literal["mean", "sum", "none"]
+Finding = tuple[Tensor, str]  # a 0-d bool, and the warning if it is true
+Look = Callable[[Mapping[str, Any], Mapping[str, Any]], Finding | None]
 
 
 class Axes(Enum):
@@ -48,6 +50,8 @@ class Operand:
         shared_axes: a smaller shape that the input may have instead.
         expands_members: when given, the input sets the number of members, which all share the first input.
         enabled_by: the output exists only if this option is true.
+        how_to_learn: for the warning about a constant that requires a gradient.
+        look: of a first input; finds a likely mistake, given a few rows of the inputs and the options.
     """
 
     name: str
@@ -57,6 +61,8 @@ class Operand:
     shared_axes: Axes | None = None
     expands_members: bool = False
     enabled_by: str | None = None
+    how_to_learn: str = ""
+    look: Look | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,7 @@ class Op:
         member_stats: saved for each member of each row, after the row's own.
         fixed_members: their number, where the members are separate inputs and have no axis.
         light: a launch hint. The op keeps few values alive for a class, so a thread can hold more classes.
+        has_sigmoid_form: its public function takes `sigmoid=True`, which the warning about one class shows.
     """
 
     reference: Callable[..., tuple[Tensor, ...]]
@@ -126,6 +133,7 @@ class Op:
     member_stats: tuple[Stats, ...] = ()
     fixed_members: int = 0
     light: bool = False
+    has_sigmoid_form: bool = False
 
     @property
     def name(self) -> str:
@@ -186,6 +194,10 @@ class Op:
 
 class Deferred:
     """An input that stands for a tensor without being one. A call that has one is handed to it."""
+
+    def _stand_in(self) -> Tensor:
+        """A tensor of its shape, dtype and device that holds one number, for the checks."""
+        raise NotImplementedError
 
     def _run(self, op: Op, inputs: tuple, options: Options) -> Sequence[Tensor]:
         raise NotImplementedError

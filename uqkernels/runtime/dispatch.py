@@ -9,14 +9,16 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from .autograd import apply_to_plain_tensors
 from .backends import reference
 from .backends.selection import requested, resolve
 from .checks import check_call
-from .declaration import Deferred, Op, Options, Value
+from .coercion import coerced
+from .declaration import Deferred, Inputs, Op, Options, Value
+from .doubts import doubts_about, voice
 from .launcher import launcher_for
 from .torch_private import (
     assume_constant_result,
@@ -34,15 +36,23 @@ def run(op: Op, inputs: tuple[Any, ...], options: Options) -> Sequence[Tensor]:
     backend = requested(compiling)
     transformed = functorch_is_active() or forward_ad_is_active()
     traced = compiling or dispatch_mode_count() or jit_is_tracing()
-    if not (transformed or traced) and (launcher := launcher_for(op, inputs, options, backend)):
-        if not (launcher.grad_positions and torch.is_grad_enabled()):
-            return launcher.forward(inputs)[0]
+    launcher = None if transformed or traced else launcher_for(op, inputs, options, backend, False)
+    if launcher is None:
+        inputs, options = coerced(op, inputs, options)
+        launcher = None if transformed or traced else launcher_for(op, inputs, options, backend)
+    if launcher is not None:
+        if launcher.doubts:
+            voice(launcher.doubts)
+        if not (launcher.grad_positions and is_grad_enabled()):
+            outputs, stats = launcher.start(inputs)
+            launcher.spare_stats.append(stats)
+            return outputs
         return apply_to_plain_tensors(launcher, inputs, *map(inputs.__getitem__, launcher.grad_positions))
 
     for x in inputs:
         if isinstance(x, Deferred):
             return x._run(op, inputs, options)
-    check_call(op, inputs, options)
+    check_and_warn(op, inputs, options)
     device = cast(Tensor, inputs[0]).device
     if (
         transformed
@@ -56,6 +66,12 @@ def run(op: Op, inputs: tuple[Any, ...], options: Options) -> Sequence[Tensor]:
     tagged = f"{backend}@{len(op.row_stat_names)}+{len(op.member_stat_names)}"
     positional, keywords = op.schema_arguments(options)
     return getattr(torch.ops.uqkernels, op.name)(*tensors, *positional, tagged, **keywords)[1:]
+
+
+def check_and_warn(op: Op, inputs: Inputs, options: Options) -> None:
+    """For a call that does not come from a launcher's cache."""
+    check_call(op, inputs, options)
+    voice(doubts_about(op, inputs, options))
 
 
 def is_eager(x: Tensor) -> bool:

@@ -1,12 +1,13 @@
 """The launcher: checks a call, works out all that its shapes, strides and dtypes settle, and is cached."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from .autograd import Passes, Upstream, with_second_derivative
 from .backends import reference
@@ -14,41 +15,55 @@ from .backends.base import Backend, Launch
 from .backends.selection import resolve
 from .checks import check_call, check_labels
 from .declaration import Axes, Deferred, Inputs, Kind, Op, Operand, Options, Value
+from .doubts import doubts_about
 from .geometry import Geometry, empty_results
 from .layout import Strides, describe, strides_of
-from .torch_private import allocator, is_lazy_zero
+from .storage import Reach, check_reaches, check_storages, reaches_of
+from .torch_private import allocator, is_lazy_zero, tensor_guard
+from .watch import Watch
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
+_MOST_SPARE_STATS = 1024  # allocating them is a tenth of a small call on the CPU
+
 CACHE_CAPACITY = 4096
-cache: dict[tuple, "Launcher | ReferenceLauncher"] = {}
+_MOST_VARIANTS = 8
+#: By what is quick to hash. The launchers under one key differ in the rest, such as their dtypes.
+cache: dict[tuple, tuple["Launcher | ReferenceLauncher", ...]] = {}
 
 
 def launcher_for(
-    op: Op, inputs: Inputs, options: Options, backend: str
+    op: Op, inputs: Inputs, options: Options, backend: str, create: bool = True
 ) -> "Launcher | ReferenceLauncher | None":
     """One lookup for a repeated call. None unless all the tensors are plain and have memory."""
-    key: tuple = (op, backend, options, *map(type, inputs))
-    x: Any
-    try:
-        for x in inputs:
-            if x is not None and type(x) in PLAIN_TYPES:
-                key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg(), not x.data_ptr())
-        launcher = cache.get(key)
-    except (TypeError, RuntimeError):  # an unhashable option, or a tensor without strides or storage
+    first: Any = inputs[0]
+    if type(first) not in PLAIN_TYPES:
         return None
-    if launcher is None and are_plain([x for x in inputs if isinstance(x, (Tensor, Deferred))]):
-        check_call(op, inputs, options)
-        first = cast(Tensor, inputs[0])
-        if first.is_meta:
-            return None
-        fused = resolve(backend, first.device, reference.wants_float64(op, inputs))
-        launcher = Launcher(op, inputs, options, fused) if fused else ReferenceLauncher(op, inputs, options)
-        if len(cache) >= CACHE_CAPACITY:
-            cache.clear()  # dropping only the oldest would fragment the heap more and more
-        cache[key] = launcher
+    try:
+        # The options' types count, since 1 == 1.0 == True and only one of them passes the checks.
+        key = (op, backend, options, first.numel(), first.stride(), *map(type, (*inputs, *options)))
+        variants = cache.get(key, ())
+    except (TypeError, RuntimeError):  # an unhashable option, or a tensor without strides
+        return None
+    for launcher in variants:
+        for i, is_alike in launcher.guards:
+            if not is_alike(inputs[i]):
+                break
+        else:
+            check_reaches(launcher.reaches, inputs)
+            return launcher
+    if not (create and are_plain([x for x in inputs if isinstance(x, (Tensor, Deferred))])):
+        return None
+    check_call(op, inputs, options)
+    if first.is_meta:
+        return None
+    fused = resolve(backend, first.device, reference.wants_float64(op, inputs))
+    launcher = Launcher(op, inputs, options, fused) if fused else ReferenceLauncher(op, inputs, options)
+    if len(cache) >= CACHE_CAPACITY:
+        cache.clear()  # dropping only the oldest would fragment the heap more and more
+    cache[key] = (launcher, *variants)[:_MOST_VARIANTS]
     return launcher
 
 
@@ -71,21 +86,53 @@ class _Backward(NamedTuple):
     launch: Launch | None
     allocators: list[tuple[int, Callable[[], Tensor]]]  # each with its gradient's position in the launch
     shared: dict[int, tuple[int, list[int]]]  # by place among the gradients: the input, and the axes to sum
+    reaches: list[Reach]  # of the upstream gradients
 
 
-class Launcher(Passes):
+class _EagerPasses(Passes):
+    """Passes that read plain tensors where they lie, and so can also look at their values.
+
+    Attributes:
+        doubts: for `dispatch.run` to voice. A caller that has cut the inputs up has no use for them.
+    """
+
+    reads_memory = True
+
+    def __init__(self, op: Op, inputs: Inputs, options: Options, *, kernel_glances: bool = False) -> None:
+        super().__init__(op, inputs, options)
+        self.reaches = reaches_of([operand.name for operand in op.inputs], inputs)
+        self.guards = [(i, tensor_guard(cast(Tensor, inputs[i]))) for i in self.tensor_positions]
+        self._layouts = _layouts(inputs)
+        self.doubts = doubts_about(op, inputs, options)
+        self._watch = Watch(op, inputs, options, kernel_glances=kernel_glances)
+        self._watch_is_due = self._watch.is_due
+
+    def _check_unchanged(self, layouts: list[tuple]) -> None:
+        for operand, now, before in zip(self.op.inputs, layouts, self._layouts, strict=True):
+            if now[:-1] != before[:-1]:
+                raise RuntimeError(
+                    f"{operand.name} changed from {before[:-1]} to {now[:-1]} between the forward and the "
+                    f"backward pass of {self.op.name}"
+                )
+
+    def _look_at(self, inputs: Inputs) -> None:
+        self._watch(inputs)
+        self._watch_is_due = self._watch.is_due
+
+
+class Launcher(_EagerPasses):
     """One op on one fused backend, for checked inputs of one layout.
 
     Each pass can write into given buffers, `out`, of any strides. They must overlap no other operand.
+    A `quiet` forward pass does not warn about its inputs' values.
     """
 
     def __init__(self, op: Op, inputs: Inputs, options: Options, backend: Backend) -> None:
-        super().__init__(op, inputs, options)
+        super().__init__(op, inputs, options, kernel_glances=backend.name == "cpu")
         first = cast(Tensor, inputs[0])
         self.backend, self.device = backend, first.device
         self._geometry = geometry = Geometry.of(op, inputs, options)
         self._is_empty = first.numel() == 0
-        self._layouts = _layouts(inputs)
         conversions = (_conversion(*pair, self.device) for pair in zip(op.inputs, inputs, strict=True))
         self._conversions = [(i, convert) for i, convert in enumerate(conversions) if convert]
         self._input_strides = [
@@ -101,12 +148,32 @@ class Launcher(Passes):
         self._disabled_outputs = [None] * (len(op.outputs) - len(self.output_models))
         self._absent = [*self._disabled_outputs, *[None] * len(inputs)]  # and, to begin with, the gradients
         self._forward = self._prepare(self.output_models)
+        if first.is_cpu and self.stats_model.numel() <= _MOST_SPARE_STATS:
+            self.spare_stats = deque(maxlen=1)
+        self._last_backward: tuple[Any, Any, Any] = (None, None, None)
         # These three are keyed by the strides that they were made for.
         self._forwards_into: dict[tuple, Launch | None] = {}
         self._backwards: dict[tuple, _Backward] = {}
         self._restrided: dict[tuple, Launcher] = {}
 
-    def forward(self, inputs: Inputs, out: Sequence[Tensor] | None = None) -> tuple[list[Tensor], Tensor]:
+    def start(self, inputs: Inputs) -> tuple[list[Tensor], Tensor]:
+        if self._forward is None or self._conversions:
+            return self.forward(inputs)
+        outputs = []
+        for new in self._new_outputs:
+            outputs.append(new())
+        try:
+            stats = self.spare_stats.pop() if self.spare_stats else self._new_stats()
+        except IndexError:  # another thread has just taken them
+            stats = self._new_stats()
+        needs_look = self._forward([*inputs, *outputs, *self._disabled_outputs, stats])
+        if needs_look or self._watch_is_due:
+            self._review(inputs, needs_look, quiet=False)
+        return outputs, stats
+
+    def forward(
+        self, inputs: Inputs, out: Sequence[Tensor] | None = None, quiet: bool = False
+    ) -> tuple[list[Tensor], Tensor]:
         if out is None:
             launch, outputs = self._forward, []
             for new in self._new_outputs:
@@ -117,11 +184,18 @@ class Launcher(Passes):
                 self._forwards_into[key] = self._prepare(out)
             launch = self._forwards_into[key]
         if launch is None:
-            return outputs, self._forward_by_copy(inputs, outputs)
+            return outputs, self._forward_by_copy(inputs, outputs, quiet)
         readable, stats = self._readable(inputs) if self._conversions else inputs, self._new_stats()
-        if launch([*readable, *outputs, *self._disabled_outputs, stats]):
-            check_labels(self.op, inputs, self.options)
+        needs_look = launch([*readable, *outputs, *self._disabled_outputs, stats])
+        if needs_look or self._watch_is_due:
+            self._review(inputs, needs_look, quiet)
         return outputs, stats
+
+    def _review(self, inputs: Inputs, kernel_asked: bool | None, quiet: bool) -> None:
+        if kernel_asked:
+            check_labels(self.op, inputs, self.options)
+        if not quiet:
+            self._look_at(inputs)
 
     def backward(
         self,
@@ -131,20 +205,25 @@ class Launcher(Passes):
         needs_grad: tuple[bool, ...],
         out: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
-        if not are_plain(upstream):  # such as the batch of a vectorised Jacobian
-            return _copied(reference.gradients(self.op, inputs, self.options, upstream, needs_grad), out)
-        if torch.is_grad_enabled():
+        last_needs_grad, is_alike, prepared = self._last_backward
+        # A repeated call with one upstream gradient, as a loss has, skips the lookup.
+        if not (
+            needs_grad is last_needs_grad
+            and out is None
+            and upstream[0] is not None
+            and is_alike(upstream[0])
+        ):
+            if not are_plain(upstream):  # such as the batch of a vectorised Jacobian
+                return _copied(reference.gradients(self.op, inputs, self.options, upstream, needs_grad), out)
+            prepared = self._backward_for(inputs, upstream, needs_grad, out)
+        if is_grad_enabled():
             with torch.no_grad():
                 gradients = self.backward(inputs, stats, upstream, needs_grad, out)
             return with_second_derivative(self.op, inputs, self.options, upstream, needs_grad, gradients)
 
-        key: tuple = needs_grad if out is None else needs_grad + _strides(out)
-        for u in upstream:
-            key += (None,) if u is None else (u.stride(), u.dtype)
-        prepared = self._backwards.get(key)
-        if prepared is None:
-            prepared = self._backwards[key] = self._prepare_backward(inputs, upstream, needs_grad, out)
-        launch, allocators, shared = prepared
+        launch, allocators, shared, reaches = prepared
+        if reaches:
+            check_reaches(reaches, upstream)
         if launch is None:
             return self._backward_by_copy(inputs, stats, upstream, needs_grad, out)
 
@@ -161,18 +240,28 @@ class Launcher(Passes):
             gradients[place] = total.to(cast(Tensor, inputs[i])) if out is None else out[place].copy_(total)
         return gradients
 
+    def _backward_for(
+        self, inputs: Inputs, upstream: Upstream, needs_grad: tuple[bool, ...], out: Sequence[Tensor] | None
+    ) -> _Backward:
+        key: tuple = needs_grad if out is None else needs_grad + _strides(out)
+        for u in upstream:
+            key += (None,) if u is None else (u.stride(), u.dtype)
+        prepared = self._backwards.get(key)
+        if prepared is None:
+            prepared = self._backwards[key] = self._prepare_backward(inputs, upstream, needs_grad, out)
+            if out is None and len(upstream) == 1 and upstream[0] is not None:
+                self._last_backward = needs_grad, tensor_guard(upstream[0]), prepared
+        return prepared
+
     def for_restored(self, inputs: Inputs) -> Passes:
         """Any strides will do, since the order of the saved statistics depends on none."""
         layouts = _layouts(inputs)
-        if layouts == self._layouts:
-            return self
-        for operand, now, before in zip(self.op.inputs, layouts, self._layouts, strict=True):
-            if now[:-1] != before[:-1]:
-                raise RuntimeError(
-                    f"{operand.name} changed from {before[:-1]} to {now[:-1]} between the forward and the "
-                    f"backward pass of {self.op.name}"
-                )
-        return self._for_strides_of(inputs)
+        launcher = self
+        if layouts != self._layouts:
+            self._check_unchanged(layouts)
+            launcher = self._for_strides_of(inputs)
+        check_reaches(launcher.reaches, inputs)
+        return launcher
 
     def _for_strides_of(self, inputs: Inputs) -> "Launcher":
         key = _strides(inputs)
@@ -221,15 +310,18 @@ class Launcher(Passes):
                 model = out[place]
             allocators.append((first_gradient + i, allocator(model, self.device)))
             strides[i] = strides_of(geometry, axes, model)
-        return _Backward(self._prepare(upstream, strides), allocators, shared)
+        # A loss's own upstream gradient is autograd's, and the check would be 2% of a small call.
+        names = [f"the gradient of {operand.name}" for operand in self.op.outputs]
+        reaches = reaches_of(names, upstream) if self.output_models[0].dim() else []
+        return _Backward(self._prepare(upstream, strides), allocators, shared, reaches)
 
-    def _forward_by_copy(self, inputs: Inputs, outputs: list[Tensor]) -> Tensor:
+    def _forward_by_copy(self, inputs: Inputs, outputs: list[Tensor], quiet: bool) -> Tensor:
         if self._is_empty:
             for output in outputs:
                 output.zero_()
             return self._new_stats().zero_()
         contiguous = _contiguous(inputs)
-        results, stats = self._for_strides_of(contiguous).forward(contiguous)
+        results, stats = self._for_strides_of(contiguous).forward(contiguous, quiet=quiet)
         _copied(results, outputs)
         return stats
 
@@ -253,12 +345,16 @@ class Launcher(Passes):
         )
 
 
-class ReferenceLauncher(Passes):
+class ReferenceLauncher(_EagerPasses):
     """Saves the inputs, as a Launcher does, so that checkpointing may recompute on any backend."""
 
-    def forward(self, inputs: Inputs, out: Sequence[Tensor] | None = None) -> tuple[list[Tensor], None]:
+    def forward(
+        self, inputs: Inputs, out: Sequence[Tensor] | None = None, quiet: bool = False
+    ) -> tuple[list[Tensor], None]:
         if cast(Tensor, inputs[0]).is_cpu:
             check_labels(self.op, inputs, self.options)
+        if self._watch_is_due and not quiet:
+            self._look_at(inputs)
         outputs = reference.evaluate(self.op, inputs, self.options)
         # Views made inside a custom Function could not be modified in place by the caller.
         return [x.clone() for x in outputs] if out is None else _copied(outputs, out), None
@@ -271,7 +367,13 @@ class ReferenceLauncher(Passes):
         needs_grad: tuple[bool, ...],
         out: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
+        check_storages([f"the gradient of {operand.name}" for operand in self.op.outputs], upstream)
         return _copied(reference.gradients(self.op, inputs, self.options, upstream, needs_grad), out)
+
+    def for_restored(self, inputs: Inputs) -> Passes:
+        self._check_unchanged(_layouts(inputs))
+        check_storages([operand.name for operand in self.op.inputs], inputs)
+        return self
 
 
 def _conversion(operand: Operand, value: Value, device: torch.device) -> Callable[[Tensor], Value] | None:

@@ -82,6 +82,34 @@ def allocator(model: Tensor, device: torch.device) -> Callable[[], Tensor]:
     return partial(torch.empty_strided, model.shape, model.stride(), dtype=model.dtype, device=device)
 
 
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+
+
+def tensor_guard(model: Tensor) -> Callable[[Any], bool]:
+    """Whether a tensor is as plain as `model`, with its shape, strides, dtype, device and `requires_grad`."""
+    if _TensorGuards is not None:  # what guards a compiled graph: a quarter of the cost
+        sizes, strides = [list(model.shape)], [list(model.stride())]
+        return _TensorGuards(model, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    wanted = _traits(model)
+    return lambda x: _traits(x) == wanted
+
+
+def _traits(x: Tensor) -> tuple:
+    try:
+        return (
+            x.shape,
+            x.stride(),
+            x.dtype,
+            x.device,
+            x.requires_grad,
+            x.is_neg(),
+            not x.data_ptr(),
+            x.is_inference(),
+        )
+    except RuntimeError:  # it has no strides or no address
+        return ()
+
+
 current_cuda_device: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
 # The handle of a device's current stream, without the Python object around it.
 current_raw_stream: Callable[[int], int] = _find(

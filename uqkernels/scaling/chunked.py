@@ -9,9 +9,9 @@ from torch.compiler import is_compiling
 
 from ..runtime import dispatch
 from ..runtime.backends.selection import requested
-from ..runtime.checks import check_call
 from ..runtime.declaration import Axes, Deferred, Inputs, Kind, Op, Options
 from ..runtime.geometry import Geometry
+from ..runtime.storage import check_storage
 from ..runtime.torch_private import (
     dispatch_mode_count,
     forward_ad_is_active,
@@ -31,10 +31,6 @@ class ChunkedLogits(Deferred):
         """A `Projection`, or a tuple of members."""
         raise NotImplementedError
 
-    def _stand_in(self) -> Tensor:
-        """A tensor of their shape, dtype and device that holds one number, for the checks."""
-        raise NotImplementedError
-
     def materialize(self) -> Tensor:
         raise NotImplementedError
 
@@ -47,7 +43,7 @@ class ChunkedLogits(Deferred):
                 for operand, x in zip(op.inputs, inputs, strict=True)
             ]
         )
-        check_call(op, stand_ins, options)
+        dispatch.check_and_warn(op, stand_ins, options)
         geometry, named = Geometry.of(op, stand_ins, options), op.named_options(options)
         _check_axes(op, inputs, named, len(geometry.shape))
         values, per_row = [], []
@@ -98,6 +94,8 @@ def stack_members(members: Sequence[Any], member_dim: int) -> Tensor | Members:
     for index, x in enumerate(members):
         if not isinstance(x, (Tensor, ChunkedLogits)):
             raise TypeError(f"logits[{index}] must be a tensor or LinearLogits, got {type(x).__name__}")
+        if isinstance(x, Tensor):
+            check_storage(f"logits[{index}]", x)
     first = members[0]
     for index, x in enumerate(members):
         if (x.shape, x.device) != (first.shape, first.device):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..runtime.checks import check_tensor, integer, number
+from ..runtime.storage import check_storage
 from ..runtime.torch_private import dispatch_mode_count
 from .chunked import ChunkedLogits
 from .heads import read_head
@@ -223,6 +224,7 @@ def _dtype_in_linear(x: Tensor) -> torch.dtype:
 
 def _check_operand(name: str, x: Tensor, hidden: Tensor) -> None:
     check_tensor(name, x)
+    check_storage(name, x)
     is_traced = is_compiling() or dispatch_mode_count()
     if not is_traced and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(

@@ -8,7 +8,7 @@ import torch
 from ..declaration import Value
 from ..layout import Call
 
-# Takes a Call's inputs, outputs, gradients and saved statistics. True if it found a label out of range.
+# Takes a Call's inputs, outputs, gradients and saved statistics. True if the inputs' values need a look.
 Launch = Callable[[Sequence[Value]], bool | None]
 
 

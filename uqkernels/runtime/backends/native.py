@@ -63,8 +63,8 @@ class CpuBackend:
         check_is_current(self.module)
 
     def prepare(self, call: Call) -> Launch:
-        run = bind(self.module, call).run
-        return lambda values: run(values, torch.get_num_threads())
+        run, threads = bind(self.module, call).run, torch.get_num_threads
+        return lambda values: run(values, threads())
 
     def ask_for_huge_pages(self, buffer: torch.Tensor) -> None:
         """For a fresh, contiguous buffer. The kernels do this for their own outputs."""

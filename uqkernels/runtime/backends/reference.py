@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..declaration import Axes, Inputs, Kind, Op, Operand, Options, Value
 from ..geometry import Geometry
+from ..storage import savable
 
 
 def wants_float64(op: Op, inputs: Inputs) -> bool:
@@ -36,6 +37,7 @@ def _to_reference(
     is_index = operand.kind is Kind.LABEL and not value.is_floating_point()
     dtype = torch.int64 if is_index else torch.bool if operand.kind is Kind.MASK else torch.float64
     value = (value if operand.kind is Kind.DIFFERENTIABLE else value.detach()).to(device).to(dtype)
+    value = savable(value) if torch.is_grad_enabled() else value
     value = value.permute(_order(geometry, geometry.axes_given(operand, value)))
     if op.pointwise:
         return value.flatten(len(geometry.row_axes)) if geometry.class_axes else value.unsqueeze(-1)
@@ -81,7 +83,8 @@ def gradients(
     with torch.enable_grad():
         # A view of its own for each input, in case one tensor was passed twice.
         inputs = tuple(
-            cast(Tensor, x)[...] if need else x for x, need in zip(inputs, needs_grad, strict=True)
+            cast(Tensor, x)[...].requires_grad_() if need else x
+            for x, need in zip(inputs, needs_grad, strict=True)
         )
         outputs = evaluate(op, inputs, options)
     variables = [cast(Tensor, x) for x, need in zip(inputs, needs_grad, strict=True) if need]

@@ -36,11 +36,12 @@ class _Override(threading.local):
 
 
 _override = _Override()
+_ever_shared: set[str] = set()  # most programs never pin a backend, and need not ask torch
 
 
 def requested(is_compiling: bool = False) -> str:
     """The backend that the user asks for, which may be "auto"."""
-    if is_compiling:  # it cannot guard on torch's own thread-local state
+    if is_compiling or not _ever_shared:  # Dynamo cannot guard on torch's own thread-local state
         return _override.name or _override.default
     return _override.name or torch_private.shared_with_autograd() or _override.default
 
@@ -68,7 +69,10 @@ class use_backend:
 
     def __enter__(self) -> None:
         # A reentrant checkpoint calls the ops again on one of autograd's threads.
-        unshare = None if torch.compiler.is_compiling() else torch_private.share_with_autograd(self._name)
+        unshare = None
+        if not torch.compiler.is_compiling():
+            _ever_shared.add(self._name)
+            unshare = torch_private.share_with_autograd(self._name)
         self._outer.append((_override.name, unshare))
         _override.name = self._name
 
