@@ -1,4 +1,4 @@
-"""Attempts to make GUIDE's three levels pay, compared on validation data. docs/guide.md has the outcome."""
+"""Attempts to make GUIDE's three levels pay, compared on validation data. README.md has the outcome."""
 
 from typing import Any
 

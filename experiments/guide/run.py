@@ -1,16 +1,20 @@
-"""GUIDE's experiments on CIFAR-100-LT. It prints the tables of docs/guide.md.
+"""GUIDE's experiments on CIFAR-100-LT. It fills in the tables of the README.md beside it.
 
 python -m experiments.guide.run DATA [--studies frozen remedies scratch resnet32]
+
+With `--studies` alone it trains nothing, and writes the tables from the records.
 """
 
 import argparse
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bench.tables import fill_section
 from experiments.bfloat16 import InBfloat16
 from experiments.data import Batches, load_images
 from experiments.features import resnet18_features
@@ -24,7 +28,8 @@ from experiments.guide.images import (
 )
 from experiments.guide.problem import Problem, train_and_measure
 from experiments.guide.remedies import REMEDIES
-from experiments.records import Records, argument_parser, table
+from experiments.records import Record, Records, argument_parser, table
+from experiments.report import write_report
 from uqkernels.methods.guide.blocks import ResidualMLP, resnet32
 from uqkernels.methods.guide.long_tail import long_tailed_subset, stratified_split
 
@@ -42,8 +47,20 @@ ABLATIONS: Models = {
     **{f"policy {name}": {"gate_policy": name} for name in ("total", "inverse_frequency", "constant")},
 }
 FROZEN_LEARNING_RATES = (0.01, 0.03, 0.1)
+EPOCHS = {"frozen": 10, "remedies": 30, "scratch": 45, "resnet32": 200}
 
-ACCURACY = {"overall": 1, "many": 1, "medium": 1, "few": 1, "one_step": 1, "nll": 2, "cpu_seconds": 0}
+MANUAL_PAGE = Path(__file__).parents[2] / "docs" / "guide.md"
+SUMMARY = {"seeds": 0, "overall": 1, "many": 1, "medium": 1, "few": 1, "nll": 2, "error_auroc": 1}
+ACCURACY = {
+    "seeds": 0,
+    "overall": 1,
+    "many": 1,
+    "medium": 1,
+    "few": 1,
+    "one_step": 1,
+    "nll": 2,
+    "cpu_seconds": 0,
+}
 PRIORS = {"forward": 1, "overall": 1, "backward": 1, "forward_known": 1, "backward_known": 1}
 INSIDE = {
     "gate_min": 2,
@@ -69,7 +86,7 @@ def frozen(args: argparse.Namespace, seed: int) -> Problem:
         nn.Identity,
         ResidualMLP,
         feature_dim=features.shape[1],
-        epochs=args.epochs or 10,
+        epochs=args.epochs or EPOCHS["frozen"],
         lr=0.1,
         weight_decay=5e-4,
         device=args.device,
@@ -94,14 +111,14 @@ def scratch(args: argparse.Namespace, seed: int) -> Problem:
     images, labels = _images(args, "train_lt100")
     train, val = ((images[part], labels[part]) for part in stratified_split(labels, seed=seed))
     problem = _from_scratch(args, train, val, _images(args, "test"))
-    return replace(problem, backbone=deeper_backbone, epochs=args.epochs or 45)
+    return replace(problem, backbone=deeper_backbone, epochs=args.epochs or EPOCHS["scratch"])
 
 
 def full_recipe(args: argparse.Namespace, seed: int) -> Problem:
     """The usual protocol: ResNet-32 for 200 epochs at batch 128."""
     problem = scratch(args, seed)
     problem.train.batch_size = 128
-    changes = {"epochs": args.epochs or 200, "weight_decay": 5e-4, "max_steps": args.max_steps}
+    changes = {"epochs": args.epochs or EPOCHS["resnet32"], "weight_decay": 5e-4, "max_steps": args.max_steps}
     return replace(problem, backbone=lambda: InBfloat16(resnet32()), **changes)
 
 
@@ -119,7 +136,7 @@ def _from_scratch(args: argparse.Namespace, *sets: tuple[Tensor, Tensor]) -> Pro
         small_backbone,
         refinement_block,
         FEATURE_DIM,
-        epochs=args.epochs or 30,
+        epochs=args.epochs or EPOCHS["remedies"],
         lr=0.1,
         weight_decay=2e-3,
         device=args.device,
@@ -147,9 +164,19 @@ STUDIES = {
 }
 
 
+def recorded(args: argparse.Namespace, records: Records, study: str, models: Models) -> list[Record]:
+    """Every seed's records of these models, in their order. The first of each says how many there are."""
+    key = {
+        "epochs": args.epochs or EPOCHS[study],
+        "max_steps": args.max_steps if study == "resnet32" else None,
+    }
+    groups = [records.select(study=study, model=name, **key) for name in models]
+    return [row for group in groups if group for row in ({**group[0], "seeds": len(group)}, *group[1:])]
+
+
 def main() -> None:
     parser = argument_parser(__doc__, __file__)
-    parser.add_argument("--studies", nargs="+", choices=STUDIES, default=["frozen", "remedies", "scratch"])
+    parser.add_argument("--studies", nargs="*", choices=STUDIES, default=["frozen", "remedies", "scratch"])
     parser.add_argument("--models", nargs="+", help="only these rows of the tables")
     parser.add_argument("--epochs", type=int, help="replaces each study's own schedule")
     parser.add_argument("--max-steps", type=int, help="cuts the resnet32 study short, to try it out")
@@ -165,7 +192,6 @@ def main() -> None:
         lrs = (
             {name: frozen_learning_rate(args, records, name) for name in models} if study == "frozen" else {}
         )
-        rows = []
         for seed in args.seeds:
             problem = make_problem(args, seed)
             key = {"study": study, "epochs": problem.epochs, "max_steps": problem.max_steps, "seed": seed}
@@ -176,9 +202,17 @@ def main() -> None:
                     args.cache / f"guide-resnet32 {name} {problem.epochs} {seed}.pt" if resumes else None
                 )
                 measure = partial(train_and_measure, tuned, options, checkpoint)
-                rows.append(records.run(measure, model=name, lr=tuned.lr, **key))
-        for columns in (ACCURACY, PRIORS, INSIDE):
-            print(f"\n{study}\n\n{table(rows, 'model', columns)}")
+                records.run(measure, model=name, lr=tuned.lr, **key)
+
+    tables = {}
+    for study, (_, models) in STUDIES.items():
+        if rows := recorded(args, records, study, models):
+            parts = {"accuracy": ACCURACY, "priors": PRIORS, "inside": INSIDE}
+            tables |= {f"{study} {part}": table(rows, "model", columns) for part, columns in parts.items()}
+    write_report(__file__, args.results, tables)
+    if args.results.resolve() == Path(__file__).parent.resolve() and not args.epochs:
+        rows = recorded(args, records, "frozen", BASELINES | RECIPES)
+        fill_section(MANUAL_PAGE, "results", f"\n{table(rows, 'model', SUMMARY)}\n")
 
 
 if __name__ == "__main__":
