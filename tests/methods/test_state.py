@@ -166,6 +166,25 @@ def test_tools_that_look_up_every_key(name):
     assert torch.func.functional_call(model, model.state_dict(), batch_for(name)).loss.isfinite()
 
 
+def test_a_method_inside_a_model_of_transformers_is_saved_and_loaded_by_it(tmp_path):
+    import accelerate
+    import transformers
+
+    class Wrapper(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.etn = uq.methods.ETN(4, 3, width=4)
+            self.post_init()
+
+    saved, other = (Wrapper(transformers.PretrainedConfig()) for _ in range(2))
+    saved.save_pretrained(tmp_path)
+    accelerate.load_checkpoint_in_model(other, str(tmp_path), device_map={"": "cpu"})
+    for loaded in (Wrapper.from_pretrained(tmp_path), other):
+        assert_identical(loaded.state_dict(), saved.state_dict())
+
+
 def test_a_load_inside_an_autocast_block_takes_effect():
     model, other, x = make("fisher8"), make("fisher8", seed=1), torch.randn(2, FEATURES)
     with torch.autocast("cpu", torch.bfloat16):

@@ -32,7 +32,7 @@ Recipe = Literal["recommended", "paper"]
 IGNORE_INDEX = -100
 
 # The settings are padded to a multiple of this, so that state_dicts under other settings keep their shapes.
-_JSON_BLOCK = 1024
+_JSON_BLOCK = 4096
 
 
 @register_result
@@ -82,9 +82,9 @@ class Method(KeepsSettings):
     FORMAT_VERSION: ClassVar[int] = 2
     format_version: Tensor
 
-    # The state_dict's key for the settings, which are JSON in a tensor of bytes. It is made at each save, and
-    # is an attribute only for the tools that look up every key.
-    settings_json = None
+    # In a state_dict, the settings as JSON, written anew at each save. The buffer only holds their place, for
+    # the loaders that want one behind every key, such as those of transformers and accelerate.
+    settings_json: Tensor
 
     #: The ranks that share each batch; see docs/distributed.md. `fit` takes it from DDP for the run.
     process_group: ranks.Group = None
@@ -95,6 +95,7 @@ class Method(KeepsSettings):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("format_version", torch.tensor(self.FORMAT_VERSION))
+        self.register_buffer("settings_json", _blank(self.format_version.device))
 
     @property
     def device(self) -> torch.device:
@@ -250,6 +251,11 @@ class Method(KeepsSettings):
         """A copy belongs to no process group, which cannot be pickled."""
         return {name: value for name, value in super().__getstate__().items() if name != "process_group"}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "settings_json"):  # it was pickled in format 1
+            self.register_buffer("settings_json", _blank(self.format_version.device))
+
     def _batches(self, loader: Loader, name: str) -> Iterator[Sequence[Any]]:
         for x, *rest in batches_on(self.device, loader, name, self.process_group):
             yield self._inputs(x), *rest
@@ -281,14 +287,15 @@ class Method(KeepsSettings):
         threshold = self.rejection_threshold and asdict(self.rejection_threshold)
         text = json.dumps({"settings": self._compared_settings(), "rejection_threshold": threshold}).encode()
         text += b" " * (-len(text) % _JSON_BLOCK)
-        state_dict[f"{prefix}settings_json"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        encoded = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        state_dict[f"{prefix}settings_json"] = encoded.to(self.settings_json.device)
         # The buffer of a model from an old pickle still has the old number.
         state_dict[f"{prefix}format_version"] = torch.full_like(self.format_version, self.FORMAT_VERSION)
 
     def _read_settings(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> Mapping[str, Any]:
         """Also brings `state_dict`, which is torch's own copy, up to the present format."""
-        saved = _decoded(state_dict.pop(f"{prefix}settings_json", None))
-        key = f"{prefix}format_version"
+        saved, key = _decoded(state_dict.get(f"{prefix}settings_json")), f"{prefix}format_version"
+        state_dict[f"{prefix}settings_json"] = _blank(state_dict.get(key, self.format_version).device)
         if key in state_dict and not state_dict[key].is_meta:
             version = round(float(state_dict[key]))
             if version > self.FORMAT_VERSION:
@@ -307,8 +314,12 @@ class Method(KeepsSettings):
         return saved.get("settings", {})
 
 
+def _blank(device: torch.device) -> Tensor:
+    return torch.zeros(_JSON_BLOCK, dtype=torch.uint8, device=device)
+
+
 def _decoded(text: Tensor | None) -> dict[str, Any]:
-    if text is None or text.is_meta:
+    if text is None or text.is_meta or not text.any():
         return {}
     try:
         return dict(json.loads(bytes(round(byte) for byte in text.tolist())))

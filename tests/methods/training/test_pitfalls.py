@@ -344,6 +344,14 @@ def test_the_same_data_in_another_guise_resumes(tmp_path, loader):
         assert len(fit(model, loader(), epochs=epochs, checkpoint=tmp_path / "run.pt")) == epochs
 
 
+def test_lazy_layers_resume_whether_or_not_they_have_run(tmp_path):
+    def lazy():
+        return Fisher8(nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()), 3, 2)
+
+    for epochs, model in enumerate([first := lazy(), first, lazy()], 1):
+        assert len(fit(model, fold(0), epochs=epochs, checkpoint=tmp_path / "run.pt")) == epochs
+
+
 def test_a_checkpoint_does_not_change_the_run(tmp_path):
     def run(**options):
         model = make("fisher8")

@@ -128,7 +128,8 @@ def _describe(run: Run) -> dict[str, Any]:
     if isinstance(backbone := getattr(run.method, "backbone", None), nn.Module):
         # Layers without weights, such as activations, leave no trace in a state_dict.
         kinds = (type(layer) for layer in backbone.modules())
-        counts = Counter(kind.__name__ for kind in kinds if kind.__module__.startswith("torch.nn.modules"))
+        layers = (kind.__name__ for kind in kinds if kind.__module__.startswith("torch.nn.modules"))
+        counts = Counter(name.removeprefix("Lazy") for name in layers)
         setup["the backbone"] = ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
     return json_items(setup)
 
