@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..reference import scores as reference
 from ..runtime.checks import check_call, integer, scalar
-from ..runtime.declaration import DIM, IGNORE_INDEX, Axes, Kind, Op, Operand, Stats
+from ..runtime.declaration import DIM, IGNORE_INDEX, Axes, Kind, Op, Operand, Stats, is_sharded
 from ..runtime.dispatch import check_and_warn, run
 from ..runtime.registration import register
 from ..runtime.storage import check_storage
@@ -71,6 +71,10 @@ def token_scores(
         (tensor([-2.1698]), tensor([0.5243]), tensor([[1, 2]]))
     """
     temperature = scalar("temperature", temperature, above=0)
+    if type(logits) is not Tensor and is_sharded(logits):
+        from . import sharded
+
+        return sharded.token_scores(logits, target, top_k, temperature, ignore_index, dim)
     if isinstance(logits, LinearLogits):
         return _of_linear_logits(logits, target, top_k, temperature, ignore_index, dim)
     if isinstance(target, Tensor) and isinstance(logits, Tensor) and target.dim() == logits.dim():
@@ -189,12 +193,28 @@ def top_classes(
     """`top_logits` and `top_ids`. The `entropy` tells the invalid rows, and `target` the ignored ones."""
     if integer("top_k", top_k, least=0) == 0:
         return None, None
-    if top_k > logits.shape[dim]:
-        raise ValueError(f"top_k must be at most the {logits.shape[dim]} classes of logits, got {top_k}")
+    check_top_k(top_k, logits.shape[dim])
     values, ids = (x.movedim(-1, dim) for x in largest(logits.detach().movedim(dim, -1), top_k))
+    is_valid = None if target is None else target.long() != ignore_index
+    return finish_top_classes(values, ids, temperature, dim, entropy, is_valid)
+
+
+def check_top_k(top_k: int, classes: int) -> None:
+    if top_k > classes:
+        raise ValueError(f"top_k must be at most the {classes} classes of logits, got {top_k}")
+
+
+def finish_top_classes(
+    values: Tensor,
+    ids: Tensor,
+    temperature: Tensor | float,
+    dim: int,
+    entropy: Tensor,
+    is_valid: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     is_blank = entropy.isnan().unsqueeze(dim)
     values = (widened(values) / constant(temperature)).masked_fill(is_blank, math.nan)
-    if target is not None:
-        is_ignored = (target.long() == ignore_index).unsqueeze(dim)
+    if is_valid is not None:
+        is_ignored = ~is_valid.unsqueeze(dim)
         values, is_blank = values.masked_fill(is_ignored, 0.0), is_blank | is_ignored
     return values, ids.masked_fill(is_blank, 0)

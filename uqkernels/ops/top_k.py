@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..runtime.checks import check_tensor
 from ..runtime.coercion import coerced
-from ..runtime.declaration import OPS, Inputs, Op, Options
+from ..runtime.declaration import OPS, Inputs, Op, Options, is_sharded
 from ..runtime.dispatch import can_read, check_and_warn, run
 from ..runtime.result import Result, register_result
 from ..runtime.storage import check_storage
@@ -58,17 +58,27 @@ def divergence(
         if isinstance(q, TopK):
             raise TypeError("p_logits and q_logits are both a TopK; one of them must be logits")
         (*_, mask), options = coerced(op, (q, temperature, q, mask), options)
+        if is_sharded(q):
+            return _of_sharded(op, p, q, True, temperature, mask, options)
         if isinstance(q, LinearLogits):
             return _of_linear_logits(op, p, q, True, temperature, mask, options)
         p, q = _grouped(op, "p_logits", p, "q_logits", q, temperature, mask, options)
         temperature = 1.0
     elif isinstance(q, TopK):
         (*_, mask), options = coerced(op, (p, temperature, p, mask), options)
+        if is_sharded(p):
+            return _of_sharded(op, q, p, False, temperature, mask, options)
         if isinstance(p, LinearLogits):
             return _of_linear_logits(op, q, p, False, temperature, mask, options)
         q, p = _grouped(op, "q_logits", q, "p_logits", p, temperature, mask, options)
         temperature = 1.0
     return run(op, (p, temperature, q, mask), options)[0]
+
+
+def _of_sharded(*arguments: Any) -> Tensor:
+    from . import sharded
+
+    return sharded.divergence(*arguments)
 
 
 def _of_linear_logits(
@@ -137,6 +147,11 @@ def checked_entries(
     name: str, top: TopK, logits_name: str, logits: Tensor, mask: Tensor | None, dim: int
 ) -> tuple[Tensor, Tensor]:
     """Its ids, all in range, and its log-probabilities. A faulty row raises on the CPU, or else is NaN."""
+    check_shapes(name, top, logits_name, logits, dim)
+    return admitted_entries(name, top, logits.shape[dim], mask, dim, raises=True)
+
+
+def check_shapes(name: str, top: TopK, logits_name: str, logits: Tensor, dim: int) -> None:
     check_tensor(f"{name}.log_probs", top.log_probs)
     check_storage(f"{name}.log_probs", top.log_probs)
     check_tensor(f"{name}.ids", top.ids)
@@ -148,7 +163,12 @@ def checked_entries(
             f"{name}.log_probs must have the shape and device of its ids, {list(top.ids.shape)} on "
             f"{top.ids.device}, got {list(top.log_probs.shape)} on {top.log_probs.device}"
         )
-    classes, given, log_probs = logits.shape[dim], top.ids.long(), widened(top.log_probs)
+
+
+def admitted_entries(
+    name: str, top: TopK, classes: int, mask: Tensor | None, dim: int, *, raises: bool
+) -> tuple[Tensor, Tensor]:
+    given, log_probs = top.ids.long(), widened(top.log_probs)
     ids = given.clamp(0, classes - 1)
     faults = {
         f"{name}.ids must be classes in [0, {classes})": (ids != given).any(dim),
@@ -158,7 +178,7 @@ def checked_entries(
         ),
     }
     for message, is_faulty in faults.items():
-        if can_read(is_faulty) and (is_faulty if mask is None else is_faulty & mask).any():
+        if raises and can_read(is_faulty) and (is_faulty if mask is None else is_faulty & mask).any():
             raise ValueError(message)
         log_probs = log_probs + torch.where(is_faulty, math.nan, 0.0).to(log_probs.dtype).unsqueeze(dim)
     return ids, log_probs if mask is None else log_probs.masked_fill(~mask.unsqueeze(dim), -math.inf)

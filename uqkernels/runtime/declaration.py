@@ -202,6 +202,19 @@ class Deferred:
     def _run(self, op: Op, inputs: tuple, options: Options) -> Sequence[Tensor]:
         raise NotImplementedError
 
+    def _is_sharded(self) -> bool:
+        """Whether it is made from DTensors."""
+        return False
+
+
+def is_dtensor(x: object) -> bool:
+    """Tells without importing `DTensor`, which takes a second."""
+    return isinstance(x, Tensor) and hasattr(x, "placements")
+
+
+def is_sharded(x: object) -> bool:
+    return x._is_sharded() if isinstance(x, Deferred) else is_dtensor(x)
+
 
 #: Every op, by name. `registration.register` fills it.
 OPS: dict[str, Op] = {}

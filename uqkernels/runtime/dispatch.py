@@ -2,10 +2,10 @@
 
 Plain tensors go straight to a cached launcher. Tracers get the registered op, which stays opaque to them.
 Whatever must see through the op (torch.func, forward-mode AD, tensor wrappers) gets the reference.
-A `Deferred` input, such as `LinearLogits`, takes the call over before any of them.
+A `Deferred` input, such as `LinearLogits`, takes the call over before any of them, and so does a DTensor.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -17,7 +17,7 @@ from .backends import reference
 from .backends.selection import requested, resolve
 from .checks import check_call
 from .coercion import coerced
-from .declaration import Deferred, Inputs, Op, Options, Value
+from .declaration import Deferred, Inputs, Op, Options, Value, is_sharded
 from .doubts import doubts_about, voice
 from .launcher import launcher_for
 from .torch_private import (
@@ -28,6 +28,9 @@ from .torch_private import (
     has_storage,
     jit_is_tracing,
 )
+
+#: Filled by a higher layer: "sharded" takes the calls that have a DTensor.
+HANDLERS: dict[str, Callable[[Op, tuple, Options], Sequence[Tensor]]] = {}
 
 
 def run(op: Op, inputs: tuple[Any, ...], options: Options) -> Sequence[Tensor]:
@@ -49,6 +52,8 @@ def run(op: Op, inputs: tuple[Any, ...], options: Options) -> Sequence[Tensor]:
             return outputs
         return apply_to_plain_tensors(launcher, inputs, *map(inputs.__getitem__, launcher.grad_positions))
 
+    if any(is_sharded(x) for x in inputs):
+        return HANDLERS["sharded"](op, inputs, options)
     for x in inputs:
         if isinstance(x, Deferred):
             return x._run(op, inputs, options)
@@ -56,8 +61,8 @@ def run(op: Op, inputs: tuple[Any, ...], options: Options) -> Sequence[Tensor]:
     device = cast(Tensor, inputs[0]).device
     if (
         transformed
-        or (not traced and any(_is_wrapper(x) for x in inputs))
-        or _is_reference(backend, device, reference.wants_float64(op, inputs))
+        or (not traced and any(_is_wrapper(x) and not is_pending(x) for x in inputs))
+        or is_reference(backend, device, reference.wants_float64(op, inputs))
     ):
         return reference.evaluate(op, inputs, options)
     tensors = [as_tensor_on(device, x) for x in inputs]
@@ -94,6 +99,11 @@ def as_tensor_on(device: torch.device, value: Value) -> Tensor | None:
     return torch.ones((), dtype=torch.float32, device=device) * value
 
 
+def is_pending(x: Value) -> bool:
+    """Whether it is the result of a collective, as from a parallel layer. The registered op waits for it."""
+    return isinstance(x, Tensor) and hasattr(x, "trigger_wait")
+
+
 def _is_wrapper(x: Value) -> bool:
     return isinstance(x, Tensor) and (
         type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not has_storage(x)
@@ -101,5 +111,5 @@ def _is_wrapper(x: Value) -> bool:
 
 
 @assume_constant_result
-def _is_reference(backend: str, device: torch.device, float64: bool) -> bool:
+def is_reference(backend: str, device: torch.device, float64: bool) -> bool:
     return resolve(backend, device, float64) is None

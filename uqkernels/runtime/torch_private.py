@@ -132,9 +132,12 @@ standard_gamma_grad: Callable[[Tensor, Tensor], Tensor] = _find(
 )
 
 
-def module_hooks(module: torch.nn.Module) -> list:
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def module_hooks(module: torch.nn.Module, *, before_forward: bool = False) -> list:
     """Those that calling the module would run. Without these names, none can be seen."""
-    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    names = _HOOKS[:1] if before_forward else _HOOKS
     return [hook for name in names for hook in getattr(module, name, {}).values()]
 
 

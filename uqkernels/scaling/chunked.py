@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from ..runtime import dispatch
 from ..runtime.backends.selection import requested
-from ..runtime.declaration import Axes, Deferred, Inputs, Kind, Op, Options
+from ..runtime.declaration import Axes, Deferred, Inputs, Kind, Op, Options, is_sharded
 from ..runtime.geometry import Geometry
 from ..runtime.storage import check_storage
 from ..runtime.torch_private import (
@@ -18,6 +18,7 @@ from ..runtime.torch_private import (
     functorch_is_active,
     jit_is_tracing,
 )
+from . import sharded  # noqa: F401 (it tells `dispatch` where DTensors go)
 from .autograd import apply
 from .chunks import ROW_FUNCTIONS, Job, common_dtype
 
@@ -45,7 +46,7 @@ class ChunkedLogits(Deferred):
         )
         dispatch.check_and_warn(op, stand_ins, options)
         geometry, named = Geometry.of(op, stand_ins, options), op.named_options(options)
-        _check_axes(op, inputs, named, len(geometry.shape))
+        check_axes(op, inputs, named, len(geometry.shape))
         values, per_row = [], []
         for operand, x in zip(op.inputs, inputs, strict=True):
             axes = geometry.axes_given(operand, x) if isinstance(x, Tensor) else operand.axes
@@ -71,18 +72,21 @@ class Members(ChunkedLogits):
     """Logits of one shape, as if they were stacked along a new first axis."""
 
     def __init__(self, members: Sequence[Any]) -> None:
-        self._members = members
+        self.members = members
 
     def _parts(self) -> tuple:
-        return tuple([x._parts() if isinstance(x, ChunkedLogits) else x for x in self._members])
+        return tuple([x._parts() if isinstance(x, ChunkedLogits) else x for x in self.members])
 
     def _stand_in(self) -> Tensor:
-        first = self._members[0]
-        number = torch.empty((), dtype=common_dtype(self._members), device=first.device)
-        return number.expand(len(self._members), *first.shape)
+        first = self.members[0]
+        number = torch.empty((), dtype=common_dtype(self.members), device=first.device)
+        return number.expand(len(self.members), *first.shape)
 
     def materialize(self) -> Tensor:
-        return torch.stack(_materialized(self._members))
+        return torch.stack(_materialized(self.members))
+
+    def _is_sharded(self) -> bool:
+        return any(is_sharded(x) for x in self.members)
 
 
 def stack_members(members: Sequence[Any], member_dim: int) -> Tensor | Members:
@@ -103,7 +107,8 @@ def stack_members(members: Sequence[Any], member_dim: int) -> Tensor | Members:
                 f"logits[{index}] has shape {list(x.shape)} on {x.device}, "
                 f"but logits[0] has shape {list(first.shape)} on {first.device}"
             )
-    return torch.stack(list(members)) if all(isinstance(x, Tensor) for x in members) else Members(members)
+    is_stored = all(isinstance(x, Tensor) and is_sharded(x) == is_sharded(first) for x in members)
+    return torch.stack(list(members)) if is_stored else Members(members)
 
 
 def row_function(function: FunctionT) -> FunctionT:
@@ -138,7 +143,7 @@ def check_classes_last(name: str, dim: int, rank: int) -> None:
         raise ValueError(f"dim must be the last axis when {name} is LinearLogits, got dim={dim}")
 
 
-def _check_axes(op: Op, inputs: tuple, named: dict[str, Any], rank: int) -> None:
+def check_axes(op: Op, inputs: tuple, named: dict[str, Any], rank: int) -> None:
     for operand, x in zip(op.inputs, inputs, strict=True):
         if not isinstance(x, ChunkedLogits):
             continue

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..runtime.declaration import is_dtensor
 from ..runtime.torch_private import module_hooks
 
 
 class Head(NamedTuple):
+    hidden: Tensor
     weight: Tensor
     bias: Tensor | None
     adapters: tuple[tuple[Tensor, Tensor], ...]
@@ -19,7 +21,7 @@ def read_head(hidden: Tensor, head: Any) -> Head:
     lora = sys.modules.get("peft.tuners.lora")  # a head cannot be PEFT's unless that is imported
     if lora is None or type(head) is not lora.Linear:
         _check_linear("head", head)
-        return Head(head.weight, head.bias, ())
+        return Head(_as_parallel_input(hidden, head), head.weight, head.bias, ())
     _check_unchanged("head", head)
     _check_linear("head.base_layer", head.base_layer)
     if head.disable_adapters and head.merged:
@@ -33,11 +35,35 @@ def read_head(hidden: Tensor, head: Any) -> Head:
             raise TypeError(f"head's adapter {name!r} is a {variant}, and only plain LoRA can be read")
         down, up, scaling = head.lora_A[name], head.lora_B[name], head.scaling[name]
         _check_linear(f"head.lora_B.{name}", up)
-        adapters.append((scaling * down(head.lora_dropout[name](hidden.to(down.weight.dtype))), up.weight))
+        adapters.append(
+            (scaling * _apply(down, head.lora_dropout[name](hidden.to(down.weight.dtype))), up.weight)
+        )
         if up.bias is not None:
             total = scaling * up.bias if bias is None else bias + scaling * up.bias
             bias = total.to(head.base_layer.weight.dtype)
-    return Head(head.base_layer.weight, bias, tuple(adapters))
+    return Head(hidden, head.base_layer.weight, bias, tuple(adapters))
+
+
+def _apply(layer: nn.Linear, x: Tensor) -> Tensor:
+    """Outside the model's forward pass, FSDP2 may have sharded the layer again."""
+    if is_dtensor(layer.weight) and not is_dtensor(x) and not module_hooks(layer):
+        from .sharded.layout import unshard
+
+        return nn.functional.linear(x, unshard(layer.weight, x))
+    return layer(x)
+
+
+def _as_parallel_input(hidden: Tensor, head: nn.Module) -> Tensor:
+    """A tensor-parallel layer's hook makes a DTensor of its input. Its other one only places the logits."""
+    for hook in module_hooks(head, before_forward=True):
+        if _is_from("torch.distributed.tensor", hook):
+            result = hook(head, (hidden,))
+            hidden = result[0] if isinstance(result, tuple) else result
+    return hidden
+
+
+def _is_from(package: str, hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith(package)
 
 
 def _check_linear(name: str, layer: Any) -> None:
@@ -48,7 +74,10 @@ def _check_linear(name: str, layer: Any) -> None:
 
 
 def _check_unchanged(name: str, layer: nn.Module) -> None:
-    if module_hooks(layer):
+    if not all(
+        _is_from("torch.distributed.tensor", x) or _is_from("torch.distributed.fsdp", x)
+        for x in module_hooks(layer)
+    ):
         raise ValueError(f"{name} ({type(layer).__name__}) has hooks, which LinearLogits would not run")
     if "forward" in layer.__dict__:
         raise ValueError(f"{name} ({type(layer).__name__}) has a replaced forward, which would not be run")

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..runtime.checks import check_tensor, integer, number
+from ..runtime.declaration import is_dtensor
+from ..runtime.dispatch import is_pending
 from ..runtime.storage import check_storage
 from ..runtime.torch_private import dispatch_mode_count
 from .chunked import ChunkedLogits
@@ -27,6 +29,9 @@ class LinearLogits(ChunkedLogits):
     Rows can be indexed as a tensor's, and `[..., :V]` drops the end of a padded vocabulary. Gradients reach
     every tensor that requires one, unless it is made under `torch.no_grad()`.
 
+    With `DTensor`s for `hidden` and `weight`, as in tensor parallelism, each rank makes only its own classes.
+    A `DTensor` weight beside plain hidden states, as in FSDP2, is gathered now; every rank must take part.
+
     Attributes:
         hidden: `[..., D]`.
         weight: `[V, D]`.
@@ -37,6 +42,7 @@ class LinearLogits(ChunkedLogits):
             CPU, and into 2 GiB on a GPU.
         dtype: of the matmuls and the logits. None takes what `F.linear` would give now, autocast included.
         adapters: pairs of `[..., r]` and `[V, r]` whose products join `hidden @ weight.T`; see `from_module`.
+        classes: for a weight that is split over ranks, how many of its first classes `[..., :V]` has kept.
 
     Example:
         >>> import torch, uqkernels
@@ -55,8 +61,13 @@ class LinearLogits(ChunkedLogits):
     chunk_rows: int | None = None
     dtype: torch.dtype = None  # type: ignore[assignment]
     adapters: tuple[tuple[Tensor, Tensor], ...] = ()
+    classes: int | None = None
 
     def __post_init__(self) -> None:
+        if is_pending(self.hidden):
+            self.hidden = self.hidden.clone()  # which waits for it
+        if self._is_sharded():
+            self._gather_parameters()
         _check_term("hidden", self.hidden, "weight", self.weight)
         if self.bias is not None:
             _check_operand("bias", self.bias, self.hidden)
@@ -67,13 +78,20 @@ class LinearLogits(ChunkedLogits):
                 )
         for hidden, weight in self.adapters:
             _check_term("adapters[i][0]", hidden, "adapters[i][1]", weight)
-            if (*hidden.shape[:-1], weight.shape[0]) != tuple(self.shape) or hidden.device != self.device:
+            if (*hidden.shape[:-1], weight.shape[0]) != (
+                *self.shape[:-1],
+                self.weight.shape[0],
+            ) or hidden.device != self.device:
                 raise ValueError(f"adapters must give logits of shape {list(self.shape)} on {self.device}")
         self.logit_scale = number("logit_scale", self.logit_scale, above=0)
         if self.softcap is not None:
             self.softcap = number("softcap", self.softcap, above=0)
         if self.chunk_rows is not None:
             self.chunk_rows = integer("chunk_rows", self.chunk_rows, least=1)
+        if self.classes is not None and not (
+            is_dtensor(self.weight) and integer("classes", self.classes, least=0) <= self.weight.shape[0]
+        ):
+            raise ValueError("classes is set by indexing; write logits[..., :V]")
         if self.dtype is None:
             self.dtype = _dtype_in_linear(self.hidden)
             for name, x in (("weight", self.weight), ("bias", self.bias)):
@@ -87,6 +105,15 @@ class LinearLogits(ChunkedLogits):
         self.bias = None if self.bias is None else _in_graph(self.bias)
         self.adapters = tuple([(_in_graph(hidden), _in_graph(weight)) for hidden, weight in self.adapters])
 
+    def _gather_parameters(self) -> None:
+        """FSDP2's shards become whole parameters. A tensor-parallel layer's stay as they are."""
+        from .sharded.layout import unshard
+
+        check_tensor("hidden", self.hidden)
+        self.weight = unshard(self.weight, self.hidden)
+        self.bias = None if self.bias is None else unshard(self.bias, self.hidden)
+        self.adapters = tuple([(hidden, unshard(weight, hidden)) for hidden, weight in self.adapters])
+
     @classmethod
     def from_module(
         cls,
@@ -99,6 +126,8 @@ class LinearLogits(ChunkedLogits):
     ) -> "LinearLogits":
         """Stands for `head(hidden)`. It refuses a head that is quantised, uses DoRA or has hooks.
 
+        The hooks of `ColwiseParallel` and `fully_shard` are understood.
+
         Args:
             hidden: `[..., D]`.
             head: an `nn.Linear`, with or without PEFT's LoRA adapters.
@@ -108,7 +137,7 @@ class LinearLogits(ChunkedLogits):
             The logits, `[..., V]`.
         """
         check_tensor("hidden", hidden)
-        weight, bias, adapters = read_head(hidden, head)
+        hidden, weight, bias, adapters = read_head(hidden, head)
         return cls(
             hidden,
             weight,
@@ -122,7 +151,7 @@ class LinearLogits(ChunkedLogits):
     @property
     def shape(self) -> torch.Size:
         """That of `hidden`, with V in place of D."""
-        return self.hidden.shape[:-1] + self.weight.shape[:1]
+        return self.hidden.shape[:-1] + (self.weight.shape[:1] if self.classes is None else (self.classes,))
 
     @property
     def device(self) -> torch.device:
@@ -140,7 +169,7 @@ class LinearLogits(ChunkedLogits):
         Returns:
             The same logits, which cost no gradient's matmul.
         """
-        return self._map(Tensor.detach, Tensor.detach)
+        return self._map(Tensor.detach, Tensor.detach, self.classes)
 
     def materialize(self) -> Tensor:
         """Computes and stores all the logits, as ordinary differentiable PyTorch code.
@@ -154,6 +183,8 @@ class LinearLogits(ChunkedLogits):
             logits = F.linear(self.hidden.to(dtype), self.weight.to(dtype), bias)
             for hidden, weight in self.adapters:
                 logits = logits + F.linear(hidden.to(dtype), weight.to(dtype))
+        if self.classes is not None:
+            logits = logits[..., : self.classes]
         if self.logit_scale != 1:
             logits = logits * self.logit_scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
@@ -170,15 +201,27 @@ class LinearLogits(ChunkedLogits):
                 f"got {type(classes).__name__}"
             )
         rows = (*index, slice(None))
+        if self._is_sharded():
+            return self._index_sharded(rows, classes)
         # Autograd would copy the weight's gradient even for a slice that keeps every class.
         keeps_all = classes.start is None and classes.step is None
         keeps_all = keeps_all and (classes.stop is None or classes.stop >= self.weight.shape[0])
         return self._map(lambda x: x[rows], lambda x: x if keeps_all else x[classes])
 
+    def _index_sharded(self, rows: tuple, classes: slice) -> "LinearLogits":
+        """A slice of the weight would gather it. Each rank drops its own classes past the end, in the op."""
+        from .sharded.layout import index_rows
+
+        start, stop, step = classes.indices(self.shape[-1])
+        if start == 0 and step == 1 and is_dtensor(self.weight):
+            kept = None if stop == self.weight.shape[0] else stop
+            return self._map(lambda x: index_rows(x, rows), lambda x: x, kept)
+        return self._map(lambda x: index_rows(x, rows), lambda x: x[start:stop:step])
+
     def __repr__(self) -> str:
         return f"LinearLogits(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
-    def _map(self, on_rows: Any, on_classes: Any) -> "LinearLogits":
+    def _map(self, on_rows: Any, on_classes: Any, classes: int | None = None) -> "LinearLogits":
         return LinearLogits(
             on_rows(self.hidden),
             on_classes(self.weight),
@@ -188,7 +231,14 @@ class LinearLogits(ChunkedLogits):
             chunk_rows=self.chunk_rows,
             dtype=self.dtype,
             adapters=tuple([(on_rows(hidden), on_classes(weight)) for hidden, weight in self.adapters]),
+            classes=classes,
         )
+
+    def _tensors(self) -> list[Tensor | None]:
+        return [self.hidden, self.weight, self.bias, *[x for term in self.adapters for x in term]]
+
+    def _is_sharded(self) -> bool:
+        return any(is_dtensor(x) for x in self._tensors())
 
     def _parts(self) -> Projection:
         terms = ((self.hidden, self.weight), *self.adapters)
@@ -226,9 +276,9 @@ def _check_operand(name: str, x: Tensor, hidden: Tensor) -> None:
     check_tensor(name, x)
     check_storage(name, x)
     is_traced = is_compiling() or dispatch_mode_count()
-    if not is_traced and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not is_traced and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_dtensor(x):
         raise TypeError(
-            f"{name} must be an ordinary tensor, not quantised or sharded; got {type(x).__name__}"
+            f"{name} must be an ordinary tensor or a DTensor, not quantised; got {type(x).__name__}"
         )
     if x.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {x.dtype}")
