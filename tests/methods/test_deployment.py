@@ -150,6 +150,18 @@ def test_a_nan_in_another_field_and_an_infinite_score_are_rejected():
     ]
 
 
+def test_an_exported_program_rejects_alike():
+    class Served(nn.Module):
+        def forward(self, x):
+            return self.model.rejects(self.model.predict(x))
+
+    served, x = Served(), with_value(batch_for("guide"), math.nan)[0]
+    served.model = trained("guide")
+    served.model.fit_threshold(batches_for("guide"), "confidence", 0.5)
+    assert 1 < served(x).sum() < len(x)
+    assert_identical(torch.export.export(served, (x,)).module()(x), served(x))
+
+
 def test_the_threshold_goes_with_the_weights():
     model, other, batches = trained("guide"), make("guide"), batches_for("guide")
     without = copy.deepcopy(model.state_dict())

@@ -185,6 +185,16 @@ def test_a_method_inside_a_model_of_transformers_is_saved_and_loaded_by_it(tmp_p
         assert_identical(loaded.state_dict(), saved.state_dict())
 
 
+def test_guide_forgets_an_unfinished_epoch_when_it_loads():
+    interrupted, fresh, state = make("guide"), make("guide"), trained("guide").state_dict()
+    interrupted(*batch_for("guide", seed=1))
+    for model in (interrupted, fresh):
+        model.load_state_dict(state)
+        model(*batch_for("guide"))
+        model.end_epoch(None, [batch_for("guide")])
+    assert_identical(interrupted.state_dict(), fresh.state_dict())
+
+
 def test_a_load_inside_an_autocast_block_takes_effect():
     model, other, x = make("fisher8"), make("fisher8", seed=1), torch.randn(2, FEATURES)
     with torch.autocast("cpu", torch.bfloat16):

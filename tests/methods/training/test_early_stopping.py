@@ -59,6 +59,13 @@ def test_a_resumed_run_remembers_its_best_epoch_and_more_patience_continues_it(t
     assert_identical(run(patience=3, checkpoint=path), run(patience=3))
 
 
+def test_an_interrupted_run_keeps_its_best_epoch_too():
+    model = Scripted([2.0, 1.0, 3.0, 0.0])
+    with pytest.raises(Killed):
+        fit(model, iris(), iris(), epochs=4, patience=2, on_epoch_end=stop_after(3))
+    assert model.epoch == 2
+
+
 def test_a_non_finite_epoch_is_never_the_best():
     model = Scripted([1.0, math.nan, -math.inf])
     with pytest.warns(uq.UsageWarning, match="non-finite loss"):

@@ -335,8 +335,9 @@ class Augmented(torch.utils.data.Dataset):
         lambda: [(x * (1 + 1e-6 * random.random()), y) for x, y in fold(0)],
         lambda: DataLoader(Augmented(lambda: torch.rand(()) + random.random() + np.random.rand()), 100),
         lambda: DataLoader(Augmented(random.Random().random), 100),
+        lambda: fold(0, num_workers=1),
     ],
-    ids=["shuffled", "recomputed", "augmented", "own generator"],
+    ids=["shuffled", "recomputed", "augmented", "own generator", "workers"],
 )
 def test_the_same_data_in_another_guise_resumes(tmp_path, loader):
     for epochs in (1, 2):

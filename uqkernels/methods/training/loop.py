@@ -132,6 +132,8 @@ def fit(
             )
         elif scheduler == "default" and isinstance(decay, LambdaLR):
             reschedule(decay)
+        if stopping is not None:  # also after Ctrl-C or a divergence, which would lose the best epoch
+            cleanup.callback(stopping.restore, method)
         bar = None
         if tqdm and ranks.rank_of(method.process_group) == 0:
             bar = cleanup.enter_context(tqdm(total=total_steps, initial=run.step, desc=type(method).__name__))
@@ -149,8 +151,6 @@ def fit(
             if bar is not None:
                 bar.set_postfix({key: record[key] for key in ("epoch", "loss", "val_loss") if key in record})
             _report(record, file, on_epoch_end)
-        if stopping is not None and stopping.best is not None:
-            method.load_state_dict(stopping.best)
     model.eval()
     return run.history
 

@@ -32,6 +32,10 @@ class EarlyStopping:
             # Without its settings, since those that `on_epoch_end` anneals are no cause for a warning.
             del self.best["settings_json"]
 
+    def restore(self, method: Method) -> None:
+        if self.best is not None:
+            method.load_state_dict(self.best)
+
 
 @dataclass
 class Run:
