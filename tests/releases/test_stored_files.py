@@ -120,4 +120,4 @@ def test_no_file_holds_a_local_path(release):
 def test_the_search_finds_the_paths_that_export_leaves():
     file = io.BytesIO()
     torch.export.save(torch.export.export(uq.nn.DirichletKL(), (torch.ones(2, 3),)), file)
-    assert any(path.endswith(b"losses.py") for path in local_paths_in(file.getvalue()))
+    assert any(path.endswith(b"evidential.py") for path in local_paths_in(file.getvalue()))
