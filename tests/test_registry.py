@@ -59,7 +59,7 @@ def test_every_function_is_checked_against_mpmath_and_is_in_the_manual():
     checks = (ROOT / "tests/reference/test_against_mpmath.py").read_text()
     manual = (ROOT / "docs/ops.md").read_text()
     assert [name for name in FUNCTIONS if name in OPS and f"uq.{name}" not in checks] == []
-    assert [name for name in FUNCTIONS if f"### `{name}(" not in manual] == []
+    assert [name for name in FUNCTIONS if f"### `{name}`" not in manual] == []
 
 
 def test_the_audit_of_compiled_triton_has_every_op():
