@@ -59,7 +59,7 @@ def test_a_grad_scaler_skips_an_overflow_and_is_otherwise_invisible(call):
 
 
 def test_a_kept_loss_does_not_keep_the_saved_statistics():
-    """Of more rows than a launcher keeps for its next call."""
+    """Of more rows than fit into the buffers that small calls share."""
     loss = uq.evidential_loss(logits(600, 5).requires_grad_(), torch.arange(600) % 5)
     saved = weakref.ref(loss.grad_fn.state[1])
     loss.backward()

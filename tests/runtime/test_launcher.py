@@ -60,3 +60,15 @@ def test_a_cpu_scalar_that_a_cuda_graph_would_freeze_gets_a_warning(is_capturing
             entropy.forward((z, torch.tensor(2.5)))
     assert launch.call_args.args[0][1] == 2.5
     assert ["temperature is a CPU tensor" in str(x.message) for x in caught] == [True] * is_capturing
+
+
+def test_calls_that_share_buffers_keep_their_own_statistics():
+    """More graphs are alive than there are spare buffers, and calls without a graph run in between."""
+    inputs = [(Z * scale).requires_grad_() for scale in range(1, 13)]
+    wanted = [outputs_and_gradient(uq.entropy, z)[1] for z in inputs]
+    totals = [uq.entropy(z).sum() for z in inputs]
+    for retain_graph in (True, False):
+        for z, total, gradient in zip(inputs, totals, wanted, strict=True):
+            uq.entropy(-Z)
+            assert torch.equal(torch.autograd.grad(total, z, retain_graph=retain_graph)[0], gradient)
+    assert launcher._spare_stats

@@ -10,7 +10,7 @@ _NO_EVIDENCE = -17.0  # below this, e^u is lost beside a prior of 1 in float32
 
 
 def lack_of_evidence(sample: Mapping[str, Any], options: Mapping[str, Any]) -> Finding | None:
-    """Whether in most rows the top class has a tie that is not real. csrc/cpu/glance.h screens for it."""
+    """Whether in many rows the top class has a tie that is not real. csrc/cpu/glance.h screens for it."""
     if options["activation"] == "identity":
         return None
     dim, logits = options["dim"], sample["logits"].float()
@@ -33,8 +33,8 @@ def lack_of_evidence(sample: Mapping[str, Any], options: Mapping[str, Any]) -> F
     counts = (~is_absent).sum(dim, keepdim=True) > 1
     if (target := sample.get("target")) is not None and not target.is_floating_point():
         counts = counts & (target.long() != options["ignore_index"])
-    is_most = 2 * (is_blind & counts).sum() > counts.expand_as(is_blind).sum()
-    return is_most, _message(clip, options["center"])
+    is_common = (3 if is_loss else 2) * (is_blind & counts).sum() > counts.expand_as(is_blind).sum()
+    return is_common, _message(clip, options["center"])
 
 
 def _message(clip: float, center: bool) -> str:
@@ -44,6 +44,6 @@ def _message(clip: float, center: bool) -> str:
         fix = "Pass center=True if the model was trained with cross-entropy, which ignores a row's offset"
     beyond, raise_it = (f" or beyond clip={clip:g}", ", or raise clip") if clip < math.inf else ("", "")
     return (
-        f"every logit is far below 0{beyond} in most rows, so the classes get equal evidence and no "
+        f"every logit is far below 0{beyond} in many rows, so the classes get equal evidence and no "
         f"gradient. {fix}; otherwise scale the logits down{raise_it}"
     )

@@ -26,7 +26,9 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
-_MOST_SPARE_STATS = 1024  # allocating them is a tenth of a small call on the CPU
+# Allocating the saved statistics is a tenth of a small call on the CPU, so those share a few buffers.
+_SPARE_SIZE = 1024
+_spare_stats: deque[Tensor] = deque(maxlen=8)
 
 CACHE_CAPACITY = 4096
 _MOST_VARIANTS = 8
@@ -148,8 +150,14 @@ class Launcher(_EagerPasses):
         self._disabled_outputs = [None] * (len(op.outputs) - len(self.output_models))
         self._absent = [*self._disabled_outputs, *[None] * len(inputs)]  # and, to begin with, the gradients
         self._forward = self._prepare(self.output_models)
-        if first.is_cpu and self.stats_model.numel() <= _MOST_SPARE_STATS:
-            self.spare_stats = deque(maxlen=1)
+        self._is_direct = self._forward is not None and not self._conversions
+        self._new_private_stats = self._new_stats
+        is_small = first.is_cpu and self.stats_model.numel() <= _SPARE_SIZE
+        # Deterministic mode promises that new memory is filled.
+        if self._is_direct and is_small and not torch.are_deterministic_algorithms_enabled():
+            self.spare_stats = _spare_stats
+            model = torch.empty(_SPARE_SIZE, dtype=torch.float32, device="meta")
+            self._new_private_stats = allocator(model, self.device)
         self._last_backward: tuple[Any, Any, Any] = (None, None, None)
         # These three are keyed by the strides that they were made for.
         self._forwards_into: dict[tuple, Launch | None] = {}
@@ -157,16 +165,17 @@ class Launcher(_EagerPasses):
         self._restrided: dict[tuple, Launcher] = {}
 
     def start(self, inputs: Inputs) -> tuple[list[Tensor], Tensor]:
-        if self._forward is None or self._conversions:
+        launch: Any = self._forward
+        if not self._is_direct:
             return self.forward(inputs)
         outputs = []
         for new in self._new_outputs:
             outputs.append(new())
         try:
-            stats = self.spare_stats.pop() if self.spare_stats else self._new_stats()
-        except IndexError:  # another thread has just taken them
-            stats = self._new_stats()
-        needs_look = self._forward([*inputs, *outputs, *self._disabled_outputs, stats])
+            stats = self.spare_stats.pop() if self.spare_stats else self._new_private_stats()
+        except IndexError:  # another thread has just taken the last
+            stats = self._new_private_stats()
+        needs_look = launch([*inputs, *outputs, *self._disabled_outputs, stats])
         if needs_look or self._watch_is_due:
             self._review(inputs, needs_look, quiet=False)
         return outputs, stats
