@@ -60,6 +60,37 @@ def test_a_folder_gives_back_the_method_and_its_threshold(name, dtype, tmp_path)
     assert fit(loaded, batches, batches, lr=0.0)[0].keys() == fit(model, batches, batches)[0].keys()
 
 
+def _segmenter():
+    labels = torch.randint(CLASSES, (8, 5, 5)).masked_fill(torch.rand(8, 5, 5) < 0.2, 255)
+    options = {"dim": 1, "ignore_index": 255, "class_weight": [1, 2, 0.5], "width": 8}
+    return GEM(nn.Conv2d(2, 4, 1), 4, CLASSES, **options), [(torch.randn(8, 2, 5, 5), labels)], "strength"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        _segmenter,
+        lambda: (make("etn", support=True), batches_for("etn", 3), "strength"),
+        lambda: (make("fisher8", standardize_inputs=True), batches_for("fisher8", 3), "std"),
+    ],
+    ids=["maps", "support", "calibrated"],
+)
+@pytest.mark.filterwarnings("ignore:calibrate seems")
+def test_all_that_is_fitted_survives_early_stopping_a_resume_and_a_folder(build, tmp_path):
+    for epochs in (1, 3):
+        torch.manual_seed(0)
+        model, batches, score = build()
+        backbone = copy.deepcopy(getattr(model, "backbone", None))
+        fit(model, batches, batches, epochs=epochs, patience=1, checkpoint=tmp_path / "run.pt")
+    if isinstance(model, Fisher8):
+        model.calibrate(batches)
+    model.fit_threshold(batches, score, 0.8)
+    model.save_pretrained(tmp_path)
+    loaded, x = type(model).from_pretrained(tmp_path, backbone), batches[0][0]
+    assert_identical(loaded.predict(x), model.predict(x))
+    assert 0 < loaded.rejects(loaded.predict(x)).float().mean() < 0.5
+
+
 def test_tied_strided_and_half_precision_weights_share_a_folder_with_other_files(tmp_path):
     def backbone():
         layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
