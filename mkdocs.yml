@@ -11,6 +11,7 @@ nav:
   - Jobs:
       - Classification: docs/classification.md
       - Language models: docs/language_models.md
+      - Regression: docs/regression.md
       - Many devices: docs/distributed.md
   - Methods:
       - GEM-FI: docs/gem.md

@@ -9,14 +9,14 @@ from uqkernels import fit, metrics
 from uqkernels.methods import Fisher8
 
 torch.manual_seed(0)
-x, y = (torch.tensor(array, dtype=torch.float32) for array in load_diabetes(return_X_y=True))
-train, test = torch.randperm(len(y)).split(350)
-x = (x - x[train].mean(0)) / x[train].std(0)  # the model standardises the targets itself
+x, y = (torch.tensor(array, dtype=torch.float32) for array in load_diabetes(return_X_y=True, scaled=False))
+train, held_out, test = torch.randperm(len(y)).split([270, 80, 92])
 
-model = Fisher8(nn.Sequential(nn.Linear(10, 32), nn.ELU()), feature_dim=32)
+model = Fisher8(nn.Sequential(nn.Linear(10, 32), nn.ELU()), feature_dim=32, standardize_inputs=True)
 fit(model, DataLoader(TensorDataset(x[train], y[train]), batch_size=32, shuffle=True), epochs=20)
+model.calibrate([(x[held_out], y[held_out])])
 
 output = model.predict(x[test], level=0.95)
 print(f"first patient: {output.mean[0]:.0f}, 95% interval {output.lower[0]:.0f} to {output.upper[0]:.0f}")
 print(f"RMSE {metrics.rmse(output.mean, y[test]):.1f}")
-print(f"coverage {metrics.interval_coverage(output.mean, output.std, y[test]):.1%}")
+print(f"coverage {((output.lower <= y[test]) & (y[test] <= output.upper)).float().mean():.1%}")

@@ -1,48 +1,56 @@
-"""Fisher8's evidence. It prints the tables of docs/fisher8.md.
+"""Fisher8's evidence. It fills in the tables of the README beside it, and the one in docs/fisher8.md.
 
-python -m experiments.fisher8.run DATA [--studies paper converged mnist diagnostics]
+python -m experiments.fisher8.run DATA [--studies calibration ensemble paper converged mnist diagnostics]
 """
 
 import argparse
-import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from itertools import product
+from pathlib import Path
 
-from experiments.fisher8 import converged, mnist, uci
-from experiments.records import Record, Records, argument_parser, mean_and_spread, table
+from bench.tables import fill_section
+from experiments.fisher8 import converged, ensemble, mnist, tables, uci
+from experiments.records import Record, Records, argument_parser
+from experiments.report import write_report
 from uqkernels.methods.fisher8.model import LOSSES
 
-PAPER_RATE, SWEEP = 0.005, (0.001, 0.005, 0.01, 0.05)
-DIGITS = {"rmse": 2, "nll": 2, "ece": 3, "coverage": 1}
-RMSE_DIGITS = {"kin8nm": 3, "naval": 4, "wine_red": 3}
+
+def calibration(args: argparse.Namespace, records: Records) -> None:
+    for name in args.sets:
+        splits = uci.load_splits(args.data, name)
+        for optimizer, lr in ensemble.CANDIDATES[:2]:
+            cache = args.cache / "fisher8" / f"{name}-single-{optimizer}.pt"
+            measure = partial(over_splits, ensemble.calibration, splits, optimizer, lr, cache)
+            records.run(measure, study="calibration", set=name, optimizer=optimizer, splits=len(splits))
+
+
+def ensembles(args: argparse.Namespace, records: Records) -> None:
+    for loss, name in product(("fisher8", "nll"), args.sets):
+        splits = uci.load_splits(args.data, name)
+        cache = args.cache / "fisher8" / f"{name}-ensemble-{loss}.pt"
+        measure = partial(over_splits, ensemble.ensembles, splits, loss, cache)
+        records.run(measure, study="ensemble", set=name, loss=loss, splits=len(splits))
 
 
 def paper(args: argparse.Namespace, records: Records) -> None:
-    rows = []
     for name in args.sets:
         splits = uci.load_splits(args.data, name)
-        for lr, loss in product(SWEEP, LOSSES):
+        for lr, loss in product(tables.SWEEP, LOSSES):
             measure = partial(over_splits, uci.paper_protocol, splits, loss, lr)
-            rows.append(records.run(measure, study="paper", set=name, lr=lr, loss=loss))
-    for metric in DIGITS:
-        print_by_loss(f"paper protocol: {metric}", [row for row in rows if row["lr"] == PAPER_RATE], metric)
-    for metric in ("rmse", "nll"):
-        print_by_loss(f"learning rate sweep: {metric}", rows, metric, "lr")
+            records.run(measure, study="paper", set=name, lr=lr, loss=loss)
 
 
 def until_converged(args: argparse.Namespace, records: Records) -> None:
-    rows = []
     for name in args.sets:
         count = args.splits or (20 if name in uci.SETS[:3] else 3)
         splits = uci.load_splits(args.data, name)[:count]
         for optimizer, loss in product(converged.LEARNING_RATES, LOSSES):
             measure = partial(over_splits, converged.converged, splits, loss, optimizer)
-            key = {"set": name, "optimizer": optimizer, "loss": loss, "splits": len(splits)}
-            rows.append(records.run(measure, study="converged", **key))
-    for metric in ("rmse", "nll", "coverage"):
-        print_by_loss(f"converged: {metric}", rows, metric, "optimizer")
+            records.run(
+                measure, study="converged", set=name, optimizer=optimizer, loss=loss, splits=len(splits)
+            )
 
 
 def rotated_mnist(args: argparse.Namespace, records: Records) -> None:
@@ -55,31 +63,23 @@ def rotated_mnist(args: argparse.Namespace, records: Records) -> None:
             key = {"study": "mnist_rates", "noise": noise, "loss": loss}
             trials = [records.run(partial(measure, lr), lr=lr, **key) for lr in mnist.LEARNING_RATES]
             lrs[loss] = min((trial["nll"], trial["lr"]) for trial in trials if "nll" in trial)[1]
-        rows = []
         for seed in args.seeds:
             training, _, test = mnist.load_rotated(args.data, noise, seed)
             for name, lr in lrs.items():
                 measure = partial(mnist.probe_scores, training, test, name if lr else "nll", lr)
-                rows.append(records.run(measure, study="mnist", noise=noise, loss=name, lr=lr, seed=seed))
-        columns = {"digit_accuracy": 1, "rmse": 1, "nll": 2, "cpu_seconds": 0}
-        print(f"\nrotated MNIST, {noise} noise, learning rates {lrs}\n\n{table(rows, 'loss', columns)}")
+                records.run(measure, study="mnist", noise=noise, loss=name, lr=lr, seed=seed)
 
 
 def diagnostics(args: argparse.Namespace, records: Records) -> None:
-    rows = []
     for name, seed in product(uci.SETS[:3], args.seeds):
         splits = uci.load_splits(args.data, name)
         measure = partial(uci.step_sizes, splits[seed % len(splits)], seed)
-        rows.append(records.run(measure, study="step", set=name, seed=seed))
-    columns = {"median_kl_over_radius": 0, "max_kl_over_radius": 0, "steps_over_radius": 1}
-    print(f"\nmeasured step against the radius\n\n{table(rows, 'set', columns)}")
-    rows = []
+        records.run(measure, study="step", set=name, seed=seed)
     for (normalize, size), seed in product(
         [("batch", 4), ("batch", 16), ("batch", 64), ("point", 64)], args.seeds
     ):
         measure = partial(uci.std_bias, seed, size, normalize)
-        rows.append(records.run(measure, study="bias", setting=f"{normalize}, {size} rows", seed=seed))
-    print(f"\nbias of the std\n\n{table(rows, 'setting', {'std_over_true': 2})}")
+        records.run(measure, study="bias", setting=f"{normalize}, {size} rows", seed=seed)
 
 
 def over_splits(run: Callable[..., list[dict[str, float] | None]], *arguments: object) -> Record:
@@ -92,21 +92,14 @@ def over_splits(run: Callable[..., list[dict[str, float] | None]], *arguments: o
     return {**columns, "diverged": results.count(None)}
 
 
-def print_by_loss(title: str, rows: Iterable[Record], metric: str, *also_by: str) -> None:
-    lines = defaultdict(list)
-    for row in rows:
-        values = row.get(metric, [])
-        digits = RMSE_DIGITS.get(row["set"], 2) if metric == "rmse" else DIGITS[metric]
-        cell = "> 1000" if values and statistics.fmean(values) > 1000 else mean_and_spread(values, digits)
-        note = f" ({row['diverged']} diverged)" if row["diverged"] else ""
-        lines[tuple(str(row[field]) for field in ("set", *also_by))].append(cell + note)
-    header = ["set", *also_by, *LOSSES]
-    print(f"\n{title}\n")
-    for line in (header, ["---"] * len(header), *([*key, *cells] for key, cells in lines.items())):
-        print(f"| {' | '.join(line)} |")
-
-
-STUDIES = {"paper": paper, "converged": until_converged, "mnist": rotated_mnist, "diagnostics": diagnostics}
+STUDIES = {
+    "calibration": calibration,
+    "ensemble": ensembles,
+    "paper": paper,
+    "converged": until_converged,
+    "mnist": rotated_mnist,
+    "diagnostics": diagnostics,
+}
 
 
 def main() -> None:
@@ -118,6 +111,10 @@ def main() -> None:
     records = Records(args.results / "fisher8.jsonl")
     for study in args.studies:
         STUDIES[study](args, records)
+    write_report(__file__, args.results, tables.report(records))
+    folder = Path(__file__).resolve().parent
+    if args.results.resolve() == folder:
+        fill_section(folder.parents[1] / "docs" / "fisher8.md", "results", f"\n{tables.summary(records)}\n")
 
 
 if __name__ == "__main__":

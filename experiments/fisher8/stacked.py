@@ -5,7 +5,7 @@ gradient norms and best epoch, so it ends with the weights that `fit` would give
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -81,7 +81,7 @@ def train(
     optimizer: str,
     lr: float,
     loss: str = "fisher8",
-    epochs: Iterator[Sequence[Tensor]] | None = None,
+    epochs: Sequence[Sequence[Tensor]] | None = None,
 ) -> Tensor:
     """Trains with a cosine decay. With `validation`, each network keeps its epoch of the lowest NLL there.
 
@@ -89,7 +89,7 @@ def train(
     """
     mean, std = training.y.mean(1, keepdim=True), training.y.std(1, keepdim=True, correction=0)
     targets = (training.y - mean) / std
-    plan = list(epochs or (shuffled(targets.shape[1]) for _ in range(EPOCHS)))
+    plan = epochs or [shuffled(targets.shape[1]) for _ in range(EPOCHS)]
     steps = OPTIMIZERS[optimizer](stack.parameters(), lr, fused=True)
     decay = CosineAnnealingLR(steps, sum(map(len, plan)))
     weights = [parameter.detach() for parameter in stack.parameters()]

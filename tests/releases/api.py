@@ -18,6 +18,7 @@ MODULES = [
     "uqkernels",
     *(f"uqkernels.{name}" for name in ("methods", "metrics", "nn", "plot", "integrations.transformers")),
     "uqkernels.integrations.lightning",
+    "uqkernels.integrations.onnx",
     *(f"uqkernels.compat.{name}" for name in ("edl_pytorch", "liger", "torch", "torch_uncertainty")),
 ]
 WITH_SETTINGS = {

@@ -28,8 +28,11 @@ def _split(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def g(x: Tensor) -> Tensor:
     """x (ψ(x + 1) − ln x), which rises from 0 to 1/2."""
     is_large, small, large = _split(x)
-    series = 0.5 - _series(large, [b / (2 * n + 2) for n, b in enumerate(_BERNOULLI)])
-    return torch.where(is_large, series, small * (torch.digamma(small + 1) - small.log()))
+    return torch.where(is_large, g_series(large), small * (torch.digamma(small + 1) - small.log()))
+
+
+def g_series(large: Tensor) -> Tensor:
+    return 0.5 - _series(large, [b / (2 * n + 2) for n, b in enumerate(_BERNOULLI)])
 
 
 def digamma_remainder(x: Tensor) -> Tensor:
@@ -40,9 +43,12 @@ def digamma_remainder(x: Tensor) -> Tensor:
 def stirling_remainder(x: Tensor) -> Tensor:
     """ln Γ(x) − x ln x + x."""
     is_large, small, large = _split(x)
+    return torch.where(is_large, stirling_series(large), torch.lgamma(small) - small * small.log() + small)
+
+
+def stirling_series(large: Tensor) -> Tensor:
     series = _series(large, [b / ((2 * n + 2) * (2 * n + 1)) for n, b in enumerate(_BERNOULLI)])
-    series = series + (math.log(2 * math.pi) - large.log()) / 2
-    return torch.where(is_large, series, torch.lgamma(small) - small * small.log() + small)
+    return series + (math.log(2 * math.pi) - large.log()) / 2
 
 
 def safe_log(x: Tensor) -> Tensor:

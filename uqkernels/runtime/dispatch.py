@@ -1,8 +1,13 @@
 """The three ways from a public function to its results.
 
 Plain tensors go straight to a cached launcher. Tracers get the registered op, which stays opaque to them.
+<<<<<<< Updated upstream
 Whatever must see through the op (torch.func, forward-mode AD, tensor wrappers) gets the reference.
 A `Deferred` input, such as `LinearLogits`, takes the call over before any of them, and so does a DTensor.
+=======
+Whatever must see through the op (torch.func, forward-mode AD, tensor wrappers, ONNX) gets the reference.
+A `Deferred` input, such as `LinearLogits`, takes the call over before any of them.
+>>>>>>> Stashed changes
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +17,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
+from . import onnx
 from .autograd import apply_to_plain_tensors
 from .backends import reference
 from .backends.selection import requested, resolve
@@ -58,6 +64,9 @@ def run(op: Op, inputs: tuple[Any, ...], options: Options) -> Sequence[Tensor]:
         if isinstance(x, Deferred):
             return x._run(op, inputs, options)
     check_and_warn(op, inputs, options)
+    if onnx.is_exporting():
+        with onnx.exportable():
+            return reference.evaluate(op, inputs, options)
     device = cast(Tensor, inputs[0]).device
     if (
         transformed

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..runtime import dispatch
+from ..runtime import dispatch, onnx
 from ..runtime.backends.selection import requested
 from ..runtime.declaration import Axes, Deferred, Inputs, Kind, Op, Options, is_sharded
 from ..runtime.geometry import Geometry
@@ -36,7 +36,9 @@ class ChunkedLogits(Deferred):
         raise NotImplementedError
 
     def _run(self, op: Op, inputs: tuple, options: Options) -> Sequence[Tensor]:
-        if functorch_is_active() or forward_ad_is_active():  # these must see through the call
+        if (
+            functorch_is_active() or forward_ad_is_active() or onnx.is_exporting()
+        ):  # these must see through the call
             return dispatch.run(op, _materialized(inputs), options)
         stand_ins = tuple(
             [
@@ -131,7 +133,7 @@ def map_rows(
     It serves PyTorch code around an op. The caller has checked the shapes. Each output has a row axis first,
     or is a sum over the rows if `reduced`; `denominator`, a count of rows, then divides it.
     """
-    if functorch_is_active() or forward_ad_is_active():
+    if functorch_is_active() or forward_ad_is_active() or onnx.is_exporting():
         outputs = function(*_materialized(row_inputs), *shared_inputs, *options)
         return outputs if denominator is None else [outputs[0] / denominator.clamp_min(1)]
     per_row = [True] * len(row_inputs) + [False] * len(shared_inputs)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..runtime.onnx import is_exporting
+
 _BLOCKS = (64, 8)  # classes whose maximum stands for them all, in each round of the search for the top k
 
 
@@ -11,6 +13,9 @@ def largest(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     The k largest lie in the k blocks with the largest maxima, or past the last whole block.
     """
+    if is_exporting():  # ONNX promises it, and has no stable sort
+        values, places = x.topk(k)
+        return values, places
     ids = None
     for size in _BLOCKS:
         count = x.shape[-1]

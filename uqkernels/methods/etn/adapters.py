@@ -201,9 +201,10 @@ def _pad_right(inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor]:
     if not isinstance(inputs, Mapping) or not isinstance(inputs.get("attention_mask"), Tensor):
         raise TypeError('inputs must be a tokenizer\'s output with attention_mask; use return_tensors="pt"')
     real = inputs["attention_mask"].bool()
-    if real.ndim != 2 or not real.any(1).all():
+    if real.ndim != 2 or not (torch.compiler.is_exporting() or real.any(1).all()):
         raise ValueError("attention_mask must be [N, tokens], with at least one token in every row")
-    order = (~real).byte().argsort(dim=1, stable=True)
+    places = torch.arange(real.shape[1], device=real.device)
+    order = torch.where(real, places, places + real.shape[1]).argsort(1)  # ONNX has no stable sort
     tokens = {
         name: value.gather(1, order) if isinstance(value, Tensor) and value.shape == real.shape else value
         for name, value in inputs.items()
@@ -213,7 +214,7 @@ def _pad_right(inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor]:
 
 
 def _at(states: Tensor, position: Tensor) -> Tensor:
-    return states.take_along_dim(position.to(states.device)[:, None, None], dim=1)
+    return states.gather(1, position.to(states.device)[:, None, None].expand(-1, 1, states.shape[2]))
 
 
 def _decoder_start(model: Any) -> int:
@@ -225,6 +226,7 @@ def _decoder_start(model: Any) -> int:
 
 def _keep_first(logits: Tensor, num_choices: Tensor) -> Tensor:
     rows, classes = logits.shape
-    if num_choices.shape != (rows,) or not ((num_choices >= 1) & (num_choices <= classes)).all():
+    in_range = torch.compiler.is_exporting() or ((num_choices >= 1) & (num_choices <= classes)).all()
+    if num_choices.shape != (rows,) or not in_range:
         raise ValueError(f"num_choices must hold {rows} counts from 1 to {classes}, got {num_choices}")
     return logits.masked_fill(torch.arange(classes, device=logits.device) >= num_choices[:, None], -torch.inf)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Gamma, Normal, kl_divergence
 
+from ...runtime.onnx import exportable
 from ...runtime.torch_private import standard_gamma_grad
 
 # Keeps softplus from rounding a Gamma's parameters or a std to zero.
@@ -96,7 +97,8 @@ class Posterior(nn.Module):
     def nodes(self, hidden: Tensor) -> Transforms:
         """Fixed quantiles in place of draws: a row's result depends on nothing but that row."""
         shape, rate, std = self._parameters_of(hidden)
-        diagonal = gamma_quantile(shape.unsqueeze(1), self.levels.to(shape.dtype)) / rate.unsqueeze(1)
+        with exportable():
+            diagonal = gamma_quantile(shape.unsqueeze(1), self.levels.to(shape.dtype)) / rate.unsqueeze(1)
         return self._transforms(diagonal, std, None if std is None else self.normal_nodes.expand_as(diagonal))
 
     def _parameters_of(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:

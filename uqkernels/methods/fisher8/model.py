@@ -189,7 +189,9 @@ class Fisher8(Method):
             A `Fisher8Prediction`.
         """
         half_width = self._half_width(level)
-        mean, std = (values.squeeze(1) for values in self._in_target_units(x))
+        mean, std = self._in_target_units(x)
+        if self.num_outputs == 1:
+            mean, std = mean.squeeze(1), std.squeeze(1)
         return Fisher8Prediction(mean, std, mean - half_width * std, mean + half_width * std)
 
     @torch.inference_mode(False)  # the buffer must stay writable
