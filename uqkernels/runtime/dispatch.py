@@ -1,13 +1,8 @@
 """The three ways from a public function to its results.
 
 Plain tensors go straight to a cached launcher. Tracers get the registered op, which stays opaque to them.
-<<<<<<< Updated upstream
-Whatever must see through the op (torch.func, forward-mode AD, tensor wrappers) gets the reference.
-A `Deferred` input, such as `LinearLogits`, takes the call over before any of them, and so does a DTensor.
-=======
 Whatever must see through the op (torch.func, forward-mode AD, tensor wrappers, ONNX) gets the reference.
-A `Deferred` input, such as `LinearLogits`, takes the call over before any of them.
->>>>>>> Stashed changes
+A `Deferred` input, such as `LinearLogits`, takes the call over before any of them, and so does a DTensor.
 """
 
 from collections.abc import Callable, Sequence

@@ -118,18 +118,14 @@ def _where(condition: Tensor, x: Any, y: Any) -> Tensor:
 
 
 _SUBSTITUTES: dict[Callable, Callable] = {
-    original: substitute
-    for substitute, originals in {
-        _log1p: (torch.log1p, Tensor.log1p),
-        _expm1: (torch.expm1, Tensor.expm1),
-        _softplus: (F.softplus,),
-        _log_sigmoid: (F.logsigmoid,),
-        _lgamma: (torch.lgamma, Tensor.lgamma),
-        _digamma: (torch.digamma, Tensor.digamma),
-        _gammainc: (torch.special.gammainc,),
-        _ndtri: (torch.special.ndtri,),
-        _amax: (Tensor.amax,),
-        _where: (torch.where,),
-    }.items()
-    for original in originals
+    **dict.fromkeys((torch.log1p, Tensor.log1p), _log1p),
+    **dict.fromkeys((torch.expm1, Tensor.expm1), _expm1),
+    **dict.fromkeys((torch.lgamma, Tensor.lgamma), _lgamma),
+    **dict.fromkeys((torch.digamma, Tensor.digamma), _digamma),
+    F.softplus: _softplus,
+    F.logsigmoid: _log_sigmoid,
+    torch.special.gammainc: _gammainc,
+    torch.special.ndtri: _ndtri,
+    Tensor.amax: _amax,
+    torch.where: _where,
 }
