@@ -138,6 +138,17 @@ def test_target_moments_keep_their_digits(group, rank):
     assert_close(model.target_std[0], times.std(correction=0), rtol=1e-7, atol=0)
 
 
+def test_input_moments_and_calibration_pool_the_ranks_rows(group, rank):
+    (x, y), (held_x, held_y) = batch_for("fisher8", rows=32), batch_for("fisher8", rows=30, seed=1)
+    alone, shared = (make("fisher8", standardize_inputs=True) for _ in range(2))
+    train(alone, [(50 * x, y)])
+    train(DDP(shared), [(50 * x[rank::2], y[rank::2])])
+    alone.calibrate([(50 * held_x, held_y)])
+    shared.process_group = group
+    shared.calibrate([(50 * held_x, held_y)] if rank else [])
+    assert_close(shared.predict(50 * x).upper, alone.predict(50 * x).upper, rtol=1e-4, atol=0)
+
+
 class Softmax(Method):
     """A user's method, which knows nothing of ranks."""
 
