@@ -121,6 +121,16 @@ def test_a_timid_model_without_errors_is_sharpened_as_far_as_its_rows_can_show()
     assert (z / temperature).softmax(1).max().item() == pytest.approx(41 / 42, rel=1e-3)
 
 
+def test_one_logit_warns_and_bool_labels_are_taken():
+    with pytest.warns(UsageWarning, match="num_classes=2"):
+        ETN(5, 1)
+    model, losses = ETN(5, 2), []
+    for target in (torch.tensor([True, False]), torch.tensor([1, 0])):
+        torch.manual_seed(0)
+        losses.append(model((torch.eye(2), H), target).loss)
+    assert_identical(*losses)
+
+
 def test_probabilities_in_place_of_logits_warn():
     (z, h), y = held_out()
     with pytest.warns(UsageWarning, match="look like probabilities"):
@@ -274,6 +284,7 @@ Z, H, Y = torch.zeros(2, 3), torch.zeros(2, 5), torch.zeros(2, dtype=torch.long)
         (lambda: ETN(5, 3)((torch.eye(2, 3).log(), H), Y), ValueError, "whose logit is -inf"),
         (lambda: ETN(5, 3).prepare([((Z, H), Y + 3)]), ValueError, r"classes in \[0, 3\)"),
         (lambda: ETN(5, 3).prepare([((Z, H), Y - 100)]), ValueError, "needs a labelled row"),
+        (lambda: ETN(5, 3)((Z, H), Y.float()), TypeError, r"pass target.long\(\)"),
         (lambda: ETN(5, 3).prepare([((Z / 0, H), Y)]), ValueError, "logits must be finite"),
     ],
 )

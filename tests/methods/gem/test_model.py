@@ -184,6 +184,17 @@ def test_numpy_and_float64_inputs_are_taken(trained):
     assert_identical(*losses)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.long])
+def test_cached_features_of_another_dtype_are_taken(dtype):
+    model, x = GEM(nn.Identity(), 4, 3, density="off"), torch.eye(4)
+    assert_identical(model.predict(x.to(dtype)).probs, model.predict(x).probs)
+
+
+def test_one_class_warns():
+    with pytest.warns(UsageWarning, match="num_classes=2"):
+        GEM(nn.Identity(), 4, 1)
+
+
 def test_density_off_leaves_rho_at_one():
     model = make(density="off")
     train(model, epochs=1)

@@ -105,6 +105,11 @@ class ETN(Method):
     ) -> None:
         super().__init__()
         check_positive_int(hidden_dim=hidden_dim, num_classes=num_classes)
+        if num_classes == 1:
+            warn(
+                "num_classes=1 leaves nothing to classify. For a binary model's one logit z [N, 1], pass "
+                "num_classes=2 and the logits torch.cat([-z, z], 1) / 2."
+            )
         check_choice("transform", transform, get_args(Transform))
         if transform == "matrix" and num_classes > MAX_MATRIX_CLASSES:
             raise ValueError(
@@ -160,8 +165,11 @@ class ETN(Method):
         logits, hidden = self._unpack(x)
         target = self._inputs(target)
         check_target_shape(target, logits.shape[0])
+        if target.is_floating_point():
+            raise TypeError("target must hold integer class indices, got floats; pass target.long()")
+        target = target.long()
         transforms, row_kl = self.posterior.sample(hidden)
-        valid = target.long() != IGNORE_INDEX
+        valid = target != IGNORE_INDEX
         rows = valid.sum().clamp_min(1)
         blocks = self._blocks(logits, transforms)
         data = sum((self._data_term(block, target) for block in blocks), row_kl.new_zeros(())) / rows
@@ -350,7 +358,7 @@ class ETN(Method):
     def _data_term(self, block: Block, target: Tensor) -> Tensor:
         target, options = target[block.rows], self._evidence_options() | block.options
         if block.classes is not None:
-            found, ignored = block.classes == target[:, None], target.long() == IGNORE_INDEX
+            found, ignored = block.classes == target[:, None], target == IGNORE_INDEX
             if not (found.any(1) | ignored).all():
                 raise ValueError("target names a class that is out of range or whose logit is -inf")
             target = found.byte().argmax(1).masked_fill(ignored, IGNORE_INDEX)

@@ -130,6 +130,8 @@ class GEM(Method):
     ) -> None:
         super().__init__()
         check_positive_int(feature_dim=feature_dim, num_classes=num_classes)
+        if num_classes == 1:
+            warn("num_classes=1 leaves nothing to classify. A binary task has num_classes=2.")
         check_choice("variant", variant, get_args(Variant))
         by_recipe = resolve_recipe(
             RECIPES, recipe, density=density, density_in_training=density_in_training, head_weight=head_weight
@@ -290,6 +292,11 @@ class GEM(Method):
         features = self.backbone(self._inputs(x))
         if not isinstance(features, Tensor) or features.ndim <= 2:
             features = checked_features(features, self.feature_dim)
+        dtype = next(self.heads.parameters()).dtype
+        if features.dtype != dtype and not (
+            features.is_floating_point() and torch.is_autocast_enabled(features.device.type)
+        ):
+            features = features.to(dtype)  # such as features that were cached in half precision
         return features_last(features, self.feature_dim, self.settings.dim, "the backbone's output")
 
     def _features_and_outliers(self, x: Any, outliers: Tensor | None) -> tuple[Tensor, torch.Size, Tensor]:
