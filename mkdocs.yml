@@ -10,6 +10,7 @@ nav:
   - Overview: README.md
   - Jobs:
       - Classification: docs/classification.md
+      - Segmentation: docs/segmentation.md
       - Language models: docs/language_models.md
       - Regression: docs/regression.md
       - Many devices: docs/distributed.md

@@ -32,7 +32,7 @@ def questions(count):
     return {**inputs, "num_choices": num_choices}, torch.tensor(answers)
 
 
-model = ETN(adapter.hidden_dim, adapter.num_classes)
+model = ETN(adapter.hidden_dim, adapter.num_classes, support=True)
 fit(model, adapter.cache([questions(48)]), epochs=20)
 
 inputs, answers = questions(48)

@@ -45,12 +45,12 @@ class FrozenResNet18(nn.Module):
             return self.network(pixels.contiguous(memory_format=torch.channels_last)).float()
 
 
-def resnet18_features(data: Path, name: str, cache: Path) -> tuple[Tensor, Tensor]:
-    """Features [N, 512] and labels of an image set such as "cifar100/test"."""
+def resnet18_features(data: Path, name: str, cache: Path, rows: int | None = None) -> tuple[Tensor, Tensor]:
+    """Features [N, 512] and labels of an image set such as "cifar100/test", or of its first `rows`."""
 
     def compute() -> tuple[Tensor, Tensor]:
-        images, labels = load_images(data, name)
+        images, labels = (part[:rows] for part in load_images(data, name))
         extractor = FrozenResNet18()
         return torch.cat([extractor(batch) for batch in images.split(8)]), labels
 
-    return cached(cache, f"resnet18-{RESNET18_INPUT_SIZE}/{name}", compute)
+    return cached(cache, f"resnet18-{RESNET18_INPUT_SIZE}/{name}{f'-{rows}' if rows else ''}", compute)

@@ -16,6 +16,7 @@ from torch import Tensor
 from experiments.data import Batches, split_indices, take
 from experiments.etn.tasks import TASKS, Outputs, Pair
 from experiments.records import Records, argument_parser, table
+from experiments.report import write_report
 from uqkernels import active_backend, fit, metrics
 from uqkernels.methods import ETN
 from uqkernels.methods.etn.temperature import fit_temperature
@@ -111,6 +112,15 @@ def measure(outputs: Outputs, study: str, make: Callable[..., Scorer], seed: int
     }
 
 
+def task_table(rows: list[dict[str, Any]]) -> str:
+    ranks = ("error_auroc", "error_aupr", "ood_auroc", "ood_aupr", "ood_epistemic_auroc")
+    kept = "Every row has" if all(row["predictions_unchanged"] for row in rows) else "Some rows lack"
+    return (
+        f"{table(rows, 'model', {'nll': 3, 'ece': 3, **dict.fromkeys(ranks, 1)})}\n\n"
+        f"{kept} the frozen model's predictions, of which {rows[0]['accuracy']:.1f}% are right."
+    )
+
+
 def main() -> None:
     parser = argument_parser(__doc__, __file__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
@@ -121,23 +131,15 @@ def main() -> None:
     for task in args.tasks:
         outputs = TASKS[task](args.data, args.cache).outputs()
         for study in args.studies:
-            rows = [
-                records.run(
-                    partial(measure, outputs, study, make, seed),
-                    task=task,
-                    study=study,
-                    model=name,
-                    seed=seed,
-                )
-                for name, make in MODELS[study].items()
-                for seed in args.seeds
-            ]
-            columns = {"nll": 3, "ece": 3, "error_auroc": 1, "error_aupr": 1}
-            if study == "test":
-                columns |= {"ood_auroc": 1, "ood_aupr": 1, "ood_epistemic_auroc": 1}
-            unchanged = all(row["predictions_unchanged"] for row in rows)
-            print(f"\n{task}, {study}: accuracy {rows[0]['accuracy']:.1f}%; predictions kept: {unchanged}\n")
-            print(table(rows, "model", {**columns, "cpu_seconds": 1}))
+            for name, make in MODELS[study].items():
+                for seed in args.seeds:
+                    run = partial(measure, outputs, study, make, seed)
+                    records.run(run, task=task, study=study, model=name, seed=seed)
+        if "test" in args.studies:
+            write_report(__file__, args.results, {task: task_table(records.select(task=task, study="test"))})
+    if "remedies" in args.studies:
+        rows = [{"model": row["model"], row["task"]: row["nll"]} for row in records.select(study="remedies")]
+        write_report(__file__, args.results, {"remedies": table(rows, "model", dict.fromkeys(TASKS, 3))})
 
 
 if __name__ == "__main__":

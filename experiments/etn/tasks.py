@@ -50,6 +50,10 @@ class Task:
     def outputs(self) -> Outputs:
         raise NotImplementedError
 
+    def unknown(self) -> dict[str, Pair]:
+        """Every out-of-distribution set by name, that of `outputs` first."""
+        raise NotImplementedError
+
     def _run_on_texts(self, key: str, *sets: list[str]) -> list[Pair]:
         def compute() -> list[Pair]:
             adapter, encode = self.frozen()
@@ -81,6 +85,13 @@ class Cifar(Task):
         )
         fitting = take((adapter(train), labels), self._split()[1])
         return Outputs(fitting, (adapter(test), test_labels), adapter(ood))
+
+    def unknown(self) -> dict[str, Pair]:
+        fashion = resnet18_features(self.data, "fashion_mnist/test", self.cache, rows=2000)[0]
+        return {
+            "CIFAR-100": self.outputs().ood,
+            "Fashion-MNIST": ImageClassifierAdapter(self._head())(fashion),
+        }
 
     def _split(self) -> Pair:
         return split_indices(10_000, 2_000, seed=0)
@@ -123,6 +134,12 @@ class Sentiment(Task):
         fitting, test = split_indices(len(labels), len(labels) // 2, seed=0)
         return Outputs(take((reviews, labels), fitting), take((reviews, labels), test), ood)
 
+    def unknown(self) -> dict[str, Pair]:
+        questions = [row["question"] for row in load_rows(self.data, "mmlu/test_5_subjects")]
+        reviews = [row["text"] for row in load_rows(self.data, "text_ood/customer_reviews")]
+        mmlu, products = self._run_on_texts(f"{DISTILBERT}/untouched", questions, reviews)
+        return {"OpenBookQA": self.outputs().ood, "MMLU": mmlu, "customer reviews": products}
+
 
 class Questions(Task):
     """Flan-T5 answers with a letter. ETN is fitted on OpenBookQA's development set."""
@@ -144,6 +161,9 @@ class Questions(Task):
         fitting, test, ood = self._run_on_texts(FLAN_T5, *([prompt(row) for row in rows] for rows in sets))
         fitting_labels, test_labels = (torch.tensor([row["answer"] for row in rows]) for rows in sets[:2])
         return Outputs((fitting, fitting_labels), (test, test_labels), ood)
+
+    def unknown(self) -> dict[str, Pair]:
+        return {"MMLU": self.outputs().ood}
 
 
 def prompt(row: dict[str, Any]) -> str:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from experiments.bfloat16 import InBfloat16
+from experiments.features import RESNET18
 from uqkernels import dirichlet_uncertainty, evidential_loss
 from uqkernels.methods import Method, MethodOutput
 from uqkernels.methods.base import Loader, evaluating
@@ -59,6 +61,20 @@ def cifar_resnet18() -> nn.Module:
     network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)
     network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
     return nn.Sequential(CropAndFlip(), Standardize(0.47, 0.25), network)
+
+
+class Float(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float()
+
+
+def pretrained_resnet18() -> nn.Module:
+    """ImageNet's weights, on images enlarged to 64 × 64, giving 512 features."""
+    import timm
+
+    network = timm.create_model(f"hf-hub:{RESNET18}", pretrained=True, num_classes=0)
+    enlarge = nn.Upsample(64, mode="bilinear")
+    return nn.Sequential(Standardize(0.45, 0.23), enlarge, InBfloat16(network), Float())
 
 
 class Baseline(Method):

@@ -1,9 +1,10 @@
 """GEM against softmax, plain EDL and the density alone.
 
-mnist     a small CNN on MNIST, against KMNIST and Fashion-MNIST
-cifar     frozen ResNet-18 features of CIFAR-10, against CIFAR-100
-remedies  variations tried without any test data: seven CIFAR-10 classes known, three held back
-resnet18  the paper's full recipe: a spectrally normalised ResNet-18 from scratch, 100 epochs
+mnist       a small CNN on MNIST, against KMNIST and Fashion-MNIST
+cifar       frozen ResNet-18 features of CIFAR-10, against CIFAR-100
+remedies    variations tried without any test data: seven CIFAR-10 classes known, three held back
+pretrained  an ImageNet ResNet-18, briefly fine-tuned on CIFAR-10 under each kind of spectral normalisation
+resnet18    the paper's full recipe: a spectrally normalised ResNet-18 from scratch, 100 epochs
 """
 
 from collections.abc import Callable
@@ -15,10 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bench import tables
 from experiments.data import Batches, load_images, split_indices, take
 from experiments.features import resnet18_features
-from experiments.gem.models import CNN_FEATURES, Baseline, cifar_resnet18, small_cnn
-from experiments.records import Records, argument_parser, table
+from experiments.gem.models import CNN_FEATURES, Baseline, cifar_resnet18, pretrained_resnet18, small_cnn
+from experiments.records import Records, argument_parser, mean_and_spread, table
+from experiments.report import write_report
 from uqkernels import active_backend, fit, metrics
 from uqkernels.methods import GEM, Method, apply_spectral_norm
 
@@ -57,6 +60,11 @@ MODELS: dict[str, dict[str, dict[str, Any]]] = {
         "mix, balanced router": {"variant": "mix", "balance_weight": 0.1},
         "mix, balanced router, K = 8": {"variant": "mix", "balance_weight": 0.1, "num_heads": 8},
         "mix, density off": {"variant": "mix", "density": "off"},
+    },
+    "pretrained": {
+        "no spectral norm": {"spectral_norm": False},
+        "`keep_norm=False`": {"keep_norm": False},
+        "`keep_norm=True`": {"keep_norm": True},
     },
     "resnet18": {"fi, paper": {"recipe": "paper"}, "fi, recommended": {}},
 }
@@ -97,6 +105,12 @@ def load_experiment(name: str, data: Path, cache: Path) -> Experiment:
         held_back = torch.isin(y, torch.tensor([3, 7, 9]))  # cat, horse, truck
         rest, test = split((x[~held_back], y[~held_back].unique(return_inverse=True)[1]), 1500)
         return Experiment(nn.Identity, 512, 10, 1e-3, *split(rest, 500), test, {"held_back": x[held_back]})
+    if name == "pretrained":
+        train, test = (
+            take(images(f"cifar10/{x}"), torch.arange(n)) for x, n in (("train_10k", 2500), ("test_5k", 1000))
+        )
+        ood = {"cifar100": images("cifar100/test")[0][:1000]}
+        return Experiment(pretrained_resnet18, 512, 2, 1e-3, *split(train, 500), test, ood)
     load, backbone, epochs = (features, nn.Identity, 10) if name == "cifar" else (images, cifar_resnet18, 100)
     train, val = split(load("cifar10/train_10k"), 1000)
     return Experiment(
@@ -111,12 +125,12 @@ def load_experiment(name: str, data: Path, cache: Path) -> Experiment:
     )
 
 
-def build(experiment: Experiment, **options: Any) -> Method:
+def build(experiment: Experiment, keep_norm: bool | None = None, **options: Any) -> Method:
     backbone, classes = experiment.backbone(), int(experiment.train[1].max()) + 1
     if "evidential" in options:
         return Baseline(backbone, experiment.feature_dim, classes, **options)
     if options.get("spectral_norm", True):
-        apply_spectral_norm(backbone)
+        apply_spectral_norm(backbone, keep_norm=keep_norm)
     return GEM(backbone, experiment.feature_dim, classes, **options)
 
 
@@ -169,6 +183,46 @@ def measure(experiment: Experiment, options: dict[str, Any], **fit_options: Any)
     return result
 
 
+def report(records: Records, name: str, sets: list[str], max_steps: int | None) -> dict[str, str]:
+    rows = [
+        row
+        for model in MODELS[name]
+        for row in records.select(experiment=name, max_steps=max_steps, model=model)
+    ]
+    columns = {"accuracy": 2, "nll": 3, "ece": 3, "top_weight": 2, "heads_agree": 2, "cpu_seconds": 0}
+    found = {name: table(rows, "model", columns)}
+    for ood in sets:
+        own = [{key.removeprefix(f"{ood}_"): value for key, value in row.items()} for row in rows]
+        found[f"{name} against {ood}"] = table(own, "model", dict.fromkeys((*SCORES, "strength_aupr"), 1))
+    return found
+
+
+def overview(records: Records) -> str:
+    """The manual's table."""
+    lines = {
+        "softmax, `confidence`": ("softmax", "confidence"),
+        "softmax, the density alone": ("softmax", "log_density"),
+        "plain `evidential_loss`": ("plain EDL", "strength"),
+        'GEM, `"core"`': ("core, recommended", "strength"),
+        'GEM, `"fi"`': ("fi, recommended", "strength"),
+        'GEM, `"fi"`, `recipe="paper"`': ("fi, paper", "strength"),
+    }
+    columns = {
+        "MNIST accuracy": ("mnist", "accuracy"),
+        "against KMNIST": ("mnist", "kmnist_{}"),
+        "against Fashion-MNIST": ("mnist", "fashion_{}"),
+        "CIFAR-10 accuracy": ("cifar", "accuracy"),
+        "against CIFAR-100": ("cifar", "cifar100_{}"),
+    }
+
+    def cell(model: str, score: str, name: str, field: str) -> str:
+        rows = records.select(experiment=name, max_steps=None, model=model)
+        return mean_and_spread([row[field.format(score)] for row in rows], 1)
+
+    rows = [[title, *(cell(*line, *column) for column in columns.values())] for title, line in lines.items()]
+    return tables.table(["", *columns], rows)
+
+
 def main() -> None:
     parser = argument_parser(__doc__, __file__)
     parser.add_argument("--experiments", nargs="+", choices=MODELS, default=["mnist", "cifar", "remedies"])
@@ -188,27 +242,20 @@ def main() -> None:
         models = [model for model in MODELS[name] if not args.models or model in args.models]
         if not models:
             parser.error(f"--models for {name} must be among {list(MODELS[name])}")
-        rows = []
         for seed in args.seeds:
             for model in models:
                 options = {"device": args.device}
                 if name == "resnet18" and args.max_steps is None:
                     options["checkpoint"] = args.cache / f"gem-resnet18 {model} {seed}.pt"
                 run = partial(measure, experiment, MODELS[name][model], **options)
-                rows.append(records.run(run, **key, model=model, seed=seed))
-        columns = {
-            "accuracy": 2,
-            "nll": 3,
-            "ece": 3,
-            "least_used_head": 2,
-            "top_weight": 2,
-            "heads_agree": 2,
-            "cpu_seconds": 0,
-        }
-        print(f"\n{name}\n\n{table(rows, 'model', columns)}")
-        for ood in experiment.ood:
-            columns = {f"{ood}_{score}": 1 for score in (*SCORES, "strength_aupr")}
-            print(f"\n{name}: AUROC by score\n\n{table(rows, 'model', columns)}")
+                records.run(run, **key, model=model, seed=seed)
+        found = report(records, name, list(experiment.ood), args.max_steps)
+        if args.max_steps is None and name != "resnet18":
+            write_report(__file__, args.results, found)
+        else:
+            print(*(f"\n{title}\n\n{text}" for title, text in found.items()), sep="\n")
+    if args.results.resolve() == Path(__file__).parent:
+        tables.fill_section(Path(__file__).parents[2] / "docs/gem.md", "results", f"\n{overview(records)}\n")
 
 
 if __name__ == "__main__":

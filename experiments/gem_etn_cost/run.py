@@ -1,6 +1,6 @@
 """What GEM and ETN cost in time and memory.
 
-steps      a training step on the fused ops, against the same step on the reference
+steps      a training step
 inference  the time that ETN adds to each frozen model's
 memory     peak extra memory: ETN on a whole vocabulary, and GEM's density for 1,000 classes (Linux only)
 """
@@ -21,7 +21,8 @@ from torch import nn
 from experiments.etn.tasks import TASKS, Task
 from experiments.gem.models import CNN_FEATURES, small_cnn
 from experiments.records import Records, argument_parser, table
-from uqkernels import active_backend, use_backend
+from experiments.report import write_report
+from uqkernels import active_backend
 from uqkernels.methods import ETN, GEM, Method, apply_spectral_norm
 
 VOCABULARY = 50_257
@@ -55,7 +56,7 @@ STEPS: dict[str, Callable[[], Case]] = {
 }
 
 
-def median_milliseconds(actions: dict[str, Callable[[], object]], seconds: float = 2) -> dict[str, float]:
+def median_milliseconds(actions: dict[str, Callable[[], object]], seconds: float = 1) -> dict[str, float]:
     """The actions take turns, so that a drift of the machine's speed hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in actions}
     end, rounds = time.perf_counter() + seconds, 0
@@ -68,32 +69,31 @@ def median_milliseconds(actions: dict[str, Callable[[], object]], seconds: float
     return {name: 1000 * statistics.median(values[1:]) for name, values in times.items()}
 
 
-def time_step(make: Callable[[], Case]) -> dict[str, float]:
+def time_step(make: Callable[[], Case]) -> dict[str, Any]:
     model, x, target = make()
     optimizer = model.default_optimizer(lr=1e-6)
 
-    def step(backend: str) -> None:
-        with use_backend(backend):
-            optimizer.zero_grad()
-            model(x, target).loss.backward()
-            optimizer.step()
+    def step() -> None:
+        optimizer.zero_grad()
+        model(x, target).loss.backward()
+        optimizer.step()
 
-    times = median_milliseconds(
-        {"fused_ms": partial(step, "cpu"), "reference_ms": partial(step, "reference")}
-    )
-    return {**times, "speedup": times["reference_ms"] / times["fused_ms"]}
+    return {"backend": active_backend(), **median_milliseconds({"step_ms": step})}
 
 
-def time_inference(task: Task, batch_size: int, transform: str) -> dict[str, Any]:
+def time_inference(task: Task, batch_size: int) -> dict[str, Any]:
     adapter, encode = task.frozen()
     inputs = encode(task.test_inputs()[:batch_size])
-    model, x = ETN(adapter.hidden_dim, adapter.num_classes, transform), adapter(inputs)
-    times = median_milliseconds({"backbone_ms": lambda: adapter(inputs), "etn_ms": lambda: model.predict(x)})
-    return {
-        "backend": active_backend(),
-        **times,
-        "added_percent": 100 * times["etn_ms"] / times["backbone_ms"],
-    }
+    x, actions = adapter(inputs), {"frozen_model_ms": partial(adapter, inputs)}
+    for name, options in {
+        "scalar": {},
+        "matrix": {"transform": "matrix"},
+        "support": {"support": True},
+    }.items():
+        model = ETN(adapter.hidden_dim, adapter.num_classes, **options)
+        model.prepare([task.outputs().fitting])
+        actions[f"{name}_ms"] = partial(model.predict, x)
+    return {"backend": active_backend(), **median_milliseconds(actions)}
 
 
 def resident_megabytes(field: str) -> float:
@@ -107,12 +107,14 @@ def peak_extra_megabytes(action: Callable[[], object]) -> float:
     return resident_megabytes("VmHWM") - before
 
 
-def etn_memory(recipe: str, predict: bool) -> dict[str, Any]:
+def etn_memory(options: dict[str, Any], predict: bool) -> dict[str, Any]:
     def run(model: Method, x: Any, target: torch.Tensor) -> object:
         return model.predict(x) if predict else model(x, target).loss.backward()
 
-    run(*etn_case(2, 100, recipe=recipe))  # Code and thread pools load on first use.
-    case = etn_case(256, VOCABULARY, recipe=recipe)
+    small, case = etn_case(20, 100, **options), etn_case(256, VOCABULARY, **options)
+    for model, (logits, hidden), target in (small, case):
+        model.prepare([((logits[:20], hidden[:20]), target[:20])])
+    run(*small)  # Code and thread pools load on first use.
     peak = peak_extra_megabytes(partial(run, *case))
     return {"backend": active_backend(), "peak_mb": peak, "times_logits": peak / (case[1][0].nbytes / 1e6)}
 
@@ -139,8 +141,8 @@ def in_fresh_process(function: Callable[..., dict[str, Any]], *args: Any) -> dic
 def main() -> None:
     parser = argument_parser(__doc__, __file__)
     columns = {
-        "steps": {"fused_ms": 2, "reference_ms": 2, "speedup": 1},
-        "inference": {"backbone_ms": 1, "etn_ms": 2, "added_percent": 2},
+        "steps": {"step_ms": 1},
+        "inference": dict.fromkeys(("frozen_model_ms", "scalar_ms", "matrix_ms", "support_ms"), 1),
         "memory": {"peak_mb": 0, "times_logits": 2},
     }
     parser.add_argument("--studies", nargs="+", choices=columns, default=list(columns))
@@ -150,16 +152,14 @@ def main() -> None:
     cases = {
         "steps": {name: partial(time_step, make) for name, make in STEPS.items()},
         "inference": {
-            f"{name}, {transform}, batch {size}": partial(
-                time_inference, task(args.data, args.cache), size, transform
-            )
+            f"{name}, batch {size}": partial(time_inference, task(args.data, args.cache), size)
             for name, task in TASKS.items()
-            for transform, size in (("scalar", 16), ("matrix", 16), ("scalar", 1))
+            for size in (16, 1)
         },
         "memory": {
             **{
-                f"ETN, {recipe}, {what}": partial(in_fresh_process, etn_memory, recipe, what == "predict")
-                for recipe in ("recommended", "paper")
+                f"ETN, {name}, {what}": partial(in_fresh_process, etn_memory, options, what == "predict")
+                for name, options in {"with support": {"support": True}, "paper": {"recipe": "paper"}}.items()
                 for what in ("loss and backward", "predict")
             },
             **{
@@ -175,7 +175,7 @@ def main() -> None:
             for seed in args.seeds
             for name, measure in cases[study].items()
         ]
-        print(f"\n{study}\n\n{table(rows, 'case', columns[study])}")
+        write_report(__file__, args.results, {study: table(rows, "case", columns[study])})
 
 
 if __name__ == "__main__":
