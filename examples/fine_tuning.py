@@ -3,6 +3,7 @@
 Its logits lie near -80, where there is no evidence and no gradient. `center=True` removes that offset.
 """
 
+import warnings
 from functools import partial
 from pydoc_data.topics import topics  # Python's language reference: text that every Python has
 
@@ -62,5 +63,6 @@ def fine_tune(loss, steps=16, length=64):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "every logit", uqkernels.UsageWarning)  # the last loss errs on purpose
     for name, loss in LOSSES.items():
         print("{:<26} held-out cross-entropy {:.3f} -> {:.3f}".format(name, *fine_tune(loss)))

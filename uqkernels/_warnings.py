@@ -53,8 +53,11 @@ def _users_frame() -> tuple[FrameType, int]:
 
 
 def _is_users(frame: FrameType) -> bool:
-    is_graph = frame.f_code.co_filename.startswith("<eval_with_key>")  # the code that torch.fx generates
-    return not is_graph and frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USER
+    code = frame.f_code
+    # The code that torch.fx generates, and a tensor subclass passing a call on.
+    if code.co_filename.startswith("<eval_with_key>") or code.co_name == "__torch_function__":
+        return False
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USER
 
 
 def _is_shown_once(message: str) -> bool:

@@ -45,6 +45,8 @@ BAD = [
     (loss(target=Z.abs(), ignore_index=0), ValueError, "ignore_index=0 names a class"),
     (loss(target=Y + 5, label_smoothing=0.1), ValueError, "target holds 5, which is neither"),
     (loss(target=Z > 0, label_smoothing=0.1), ValueError, r"got torch.bool of shape \[4, 5\]"),
+    (loss(target=Y.float()[:, None]), ValueError, r"if it holds class indices, cast it with \.long"),
+    (loss(target=Z.long()), ValueError, r"if it is one-hot, pass its argmax\(1\)"),
     (loss(label_smoothing=1.5), ValueError, "label_smoothing must lie between 0 and 1, got 1.5"),
     (loss(label_smoothing=math.nan), ValueError, "label_smoothing must lie between 0 and 1, got nan"),
     (loss(label_smoothing=torch.zeros(())), TypeError, "label_smoothing must be a number, got Tensor"),

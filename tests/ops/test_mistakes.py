@@ -1,5 +1,6 @@
 """Calls that are legal and probably mistakes keep their result and warn. Their healthy neighbours do not."""
 
+import linecache
 import math
 import warnings
 from unittest import mock
@@ -7,10 +8,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.support.calls import CALLS, logits
+from tests.support.cases import laid_out
 from uqkernels.compat import liger, trl
 from uqkernels.runtime import watch
 from uqkernels.runtime.declaration import OPS
@@ -75,6 +79,28 @@ def test_no_evidence_in_every_op(call, dtype, name):
         call(z + 40, activation="softplus")
         call(torch.where(first, 40, z - 40))  # confident
         call(torch.cat([z[:2] - 80, z[2:]]))
+
+
+@given(
+    st.lists(st.integers(1, 6), min_size=2, max_size=5),
+    st.sampled_from([2, 3, 70, 1500]),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    st.sampled_from(["contiguous", "permuted", "offset", "sliced", "stepped"]),
+    st.sampled_from([-1e4, -80.0, -25.0, -8.0, 0.0, 20.0, 38.0, 1e4]),
+    st.booleans(),
+    st.data(),
+)
+def test_an_offset_warns_exactly_if_it_costs_the_evidence(
+    shape, classes, dtype, layout, offset, center, data
+):
+    dim, member_dim = data.draw(st.permutations(range(len(shape))))[:2]
+    shape[dim] = classes
+    z = (logits(*shape).clamp(-4, 4) + offset).to(dtype)
+    z = laid_out(z, layout, torch.Generator().manual_seed(data.draw(st.integers(0, 100))))
+    with warnings.catch_warnings(record=True) as shown, uq.use_backend("cpu"):
+        warnings.simplefilter("always")
+        uq.mixture_uncertainty(z, center=center, member_dim=member_dim, dim=dim)
+    assert bool(shown) == (not center and not -17 < offset < 30)
 
 
 @pytest.mark.parametrize("name", ["cpu", "reference"])
@@ -169,9 +195,9 @@ def test_the_class_axis_forgotten():
     uq.evidential_loss(z, one_hot, dim=1)
     uq.evidential_loss(z.movedim(1, -1), one_hot.movedim(1, -1))
     uq.evidential_loss(z[0], 10 * z[0].exp())  # counts
-    for given in (labels, labels[:, None]):
+    for indices in (labels, labels[:, None]):
         with pytest.raises(ValueError, match="if the classes lie along axis 1, pass dim=1"):
-            uq.evidential_loss(z, given)
+            uq.evidential_loss(z, indices)
 
 
 @pytest.mark.parametrize(
@@ -239,3 +265,16 @@ def test_a_compiled_graph_warns_as_it_is_traced_and_stays_whole():
 def test_ligers_teacher_may_require_a_gradient():
     """Liger documents that it gets none."""
     assert liger.LigerJSD()(Z.log_softmax(-1), (-Z).requires_grad_().log_softmax(-1)) > 0
+
+
+def test_a_tensor_subclass_is_watched_too():
+    """As MONAI's MetaTensor is."""
+
+    class Tagged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(function, types, args, kwargs)
+
+    with warns("every logit") as shown:
+        uq.evidential_loss((Z - 80).as_subclass(Tagged), Y[:, None])
+    assert "uq.evidential_loss" in linecache.getline(shown[0].filename, shown[0].lineno)

@@ -243,6 +243,11 @@ def test_numpy_scalars_are_their_numbers(case, backend, given, is_remembered, da
         assert_close(call(*arguments, **from_numpy), wanted, rtol=0, atol=0)
 
 
+def test_a_narrow_numpy_integer_overflows_nothing():
+    z = logits(3, 18)
+    assert_close(uq.token_scores(z, top_k=np.uint8(2)), uq.token_scores(z, top_k=2))
+
+
 @pytest.mark.parametrize(
     ("good", "bad"),
     [({"dim": 1}, {"dim": 1.0}), ({"dim": 1}, {"dim": True}), ({"center": True}, {"center": 1})],
@@ -301,6 +306,8 @@ GRADIENT_MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 def test_global_modes_change_nothing(name, backend, given, modes, gradient_mode, is_remembered):
     if "linear" in name:  # it follows autocast, as F.linear does
         modes = [mode for mode in modes if mode != "autocast"]
+    if gradient_mode is torch.inference_mode:  # torch's own in-place ops refuse the two together
+        modes = [mode for mode in modes if mode != "mutation allowed"]
     with uq.use_backend(backend):
         wanted = results(name, given)
         if not is_remembered:
@@ -353,3 +360,13 @@ def test_an_exported_program_still_checks_the_limits():
     program = torch.export.export(module, (torch.ones(2, 3),), dynamic_shapes=(dims,)).module()
     with pytest.raises(ValueError, match="1 to 16777216 classes"):
         program(torch.ones(1, 1).expand(2, 2**24 + 1))
+
+
+def test_the_habits_compile_without_a_break():
+    def function(z, y, mask):
+        return criterion(z, y) + uq.js_divergence(z, -z, mask=mask, dim=1)
+
+    criterion, z = uq.nn.EvidentialLoss(dim=np.int64(1), ignore_index=np.uint8(255)), logits(2, 3, 4, 5)
+    arguments = z, z[:, :1] > 0, z[:, 1:2].gt(0).long()
+    compiled = torch.compile(function, backend="eager", fullgraph=True, dynamic=True)
+    assert_close(compiled(*arguments), function(*arguments))

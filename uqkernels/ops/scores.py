@@ -191,7 +191,7 @@ def top_classes(
     ignore_index: int,
 ) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """`top_logits` and `top_ids`. The `entropy` tells the invalid rows, and `target` the ignored ones."""
-    if integer("top_k", top_k, least=0) == 0:
+    if (top_k := integer("top_k", top_k, least=0)) == 0:
         return None, None
     check_top_k(top_k, logits.shape[dim])
     values, ids = (x.movedim(-1, dim) for x in largest(logits.detach().movedim(dim, -1), top_k))

@@ -143,7 +143,7 @@ def _check_soft_labels(
         raise ValueError(
             f"{name} must be floating soft labels of shape {list(soft)} or integer class indices of shape "
             f"{list(indices)} to go with {first_name} of shape {list(first.shape)}, "
-            f"got {labels.dtype} of shape {list(labels.shape)}{_hint(geometry, labels)}"
+            f"got {labels.dtype} of shape {list(labels.shape)}{_label_hint(geometry, labels)}"
         )
     if labels.is_floating_point() and 0 <= ignore_index < geometry.shape_of(Axes.CLASS)[0]:
         raise ValueError(
@@ -157,24 +157,27 @@ def _check_shape(geometry: Geometry, operand: Operand, value: Tensor, first_name
         return
     if operand.axes is Axes.SCALAR:
         raise ValueError(f"{operand.name} must be a number or a 0-d tensor, got shape {list(value.shape)}")
+    hint = _label_hint(geometry, value) if operand.kind is Kind.LABEL else ""
     allowed = " or ".join(str(list(geometry.shape_of(a))) for a in (operand.axes, operand.shared_axes) if a)
     raise ValueError(
         f"{operand.name} must have shape {allowed} to go with {first_name} of shape {list(first.shape)}, "
-        f"got {list(value.shape)}{_hint(geometry, value) if operand.axes is Axes.ROW else ''}"
+        f"got {list(value.shape)}{hint}"
     )
 
 
-def _hint(geometry: Geometry, value: Tensor) -> str:
-    """The fix for an operand of rows whose shape shows a common mistake."""
-    shape, given = geometry.shape, tuple(value.shape)
+def _label_hint(geometry: Geometry, labels: Tensor) -> str:
+    """The fix, if their shape shows a common mistake."""
+    shape, given = geometry.shape, tuple(labels.shape)
     if geometry.member_axis is not None:
         return ""
-    is_map = len(shape) > 2 and given in ((shape[0], *shape[2:]), (shape[0], 1, *shape[2:]))
-    if is_map and geometry.class_axes != (1,):
-        return "; if the classes lie along axis 1, pass dim=1"
-    if value.is_floating_point() and geometry.shape_of(Axes.CLASS) == (1,):
+    rows, class_axis = geometry.shape_of(Axes.ROW), geometry.class_axes[0]
+    if labels.is_floating_point() and shape[class_axis] == 1:
         return f". {TWO_LOGITS}"
-    return ""
+    if labels.is_floating_point() and given in (rows, (*rows[:class_axis], 1, *rows[class_axis:])):
+        return "; if it holds class indices, cast it with .long()"
+    if len(shape) > 2 and class_axis != 1 and given in ((shape[0], *shape[2:]), (shape[0], 1, *shape[2:])):
+        return "; if the classes lie along axis 1, pass dim=1"
+    return f"; if it is one-hot, pass its argmax({class_axis})" if given == shape else ""
 
 
 def check_call(op: Op, inputs: Inputs, options: Options) -> None:
