@@ -15,12 +15,11 @@ from .backends.base import Backend, Launch
 from .backends.selection import resolve
 from .checks import check_call, check_labels
 from .declaration import Axes, Deferred, Inputs, Kind, Op, Operand, Options, Value
-from .doubts import doubts_about
+from .eager import EagerPasses, ReferenceLauncher, copied, layouts_of
 from .geometry import Geometry, empty_results
 from .layout import Strides, describe, strides_of
-from .storage import Reach, check_reaches, check_storages, reaches_of
+from .storage import Reach, check_reaches, reaches_of
 from .torch_private import allocator, is_lazy_zero, tensor_guard
-from .watch import Watch
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -31,7 +30,7 @@ _SPARE_SIZE = 1024
 _spare_stats: deque[Tensor] = deque(maxlen=8)
 
 CACHE_CAPACITY = 4096
-_MOST_VARIANTS = 8
+_MOST_VARIANTS = 32
 #: By what is quick to hash. The launchers under one key differ in the rest, such as their dtypes.
 cache: dict[tuple, tuple["Launcher | ReferenceLauncher", ...]] = {}
 
@@ -91,38 +90,7 @@ class _Backward(NamedTuple):
     reaches: list[Reach]  # of the upstream gradients
 
 
-class _EagerPasses(Passes):
-    """Passes that read plain tensors where they lie, and so can also look at their values.
-
-    Attributes:
-        doubts: for `dispatch.run` to voice. A caller that has cut the inputs up has no use for them.
-    """
-
-    reads_memory = True
-
-    def __init__(self, op: Op, inputs: Inputs, options: Options, *, kernel_glances: bool = False) -> None:
-        super().__init__(op, inputs, options)
-        self.reaches = reaches_of([operand.name for operand in op.inputs], inputs)
-        self.guards = [(i, tensor_guard(cast(Tensor, inputs[i]))) for i in self.tensor_positions]
-        self._layouts = _layouts(inputs)
-        self.doubts = doubts_about(op, inputs, options)
-        self._watch = Watch(op, inputs, options, kernel_glances=kernel_glances)
-        self._watch_is_due = self._watch.is_due
-
-    def _check_unchanged(self, layouts: list[tuple]) -> None:
-        for operand, now, before in zip(self.op.inputs, layouts, self._layouts, strict=True):
-            if now[:-1] != before[:-1]:
-                raise RuntimeError(
-                    f"{operand.name} changed from {before[:-1]} to {now[:-1]} between the forward and the "
-                    f"backward pass of {self.op.name}"
-                )
-
-    def _look_at(self, inputs: Inputs) -> None:
-        self._watch(inputs)
-        self._watch_is_due = self._watch.is_due
-
-
-class Launcher(_EagerPasses):
+class Launcher(EagerPasses):
     """One op on one fused backend, for checked inputs of one layout.
 
     Each pass can write into given buffers, `out`, of any strides. They must overlap no other operand.
@@ -214,16 +182,12 @@ class Launcher(_EagerPasses):
         needs_grad: tuple[bool, ...],
         out: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
-        last_needs_grad, is_alike, prepared = self._last_backward
         # A repeated call with one upstream gradient, as a loss has, skips the lookup.
-        if not (
-            needs_grad is last_needs_grad
-            and out is None
-            and upstream[0] is not None
-            and is_alike(upstream[0])
-        ):
+        last_needs_grad, is_alike, prepared = self._last_backward
+        is_repeated = needs_grad is last_needs_grad and out is None and upstream[0] is not None
+        if not (is_repeated and is_alike(upstream[0])):
             if not are_plain(upstream):  # such as the batch of a vectorised Jacobian
-                return _copied(reference.gradients(self.op, inputs, self.options, upstream, needs_grad), out)
+                return copied(reference.gradients(self.op, inputs, self.options, upstream, needs_grad), out)
             prepared = self._backward_for(inputs, upstream, needs_grad, out)
         if is_grad_enabled():
             with torch.no_grad():
@@ -264,7 +228,7 @@ class Launcher(_EagerPasses):
 
     def for_restored(self, inputs: Inputs) -> Passes:
         """Any strides will do, since the order of the saved statistics depends on none."""
-        layouts = _layouts(inputs)
+        layouts = layouts_of(inputs)
         launcher = self
         if layouts != self._layouts:
             self._check_unchanged(layouts)
@@ -331,7 +295,7 @@ class Launcher(_EagerPasses):
             return self._new_stats().zero_()
         contiguous = _contiguous(inputs)
         results, stats = self._for_strides_of(contiguous).forward(contiguous, quiet=quiet)
-        _copied(results, outputs)
+        copied(results, outputs)
         return stats
 
     def _backward_by_copy(
@@ -349,40 +313,7 @@ class Launcher(_EagerPasses):
         if self._is_empty:
             return [gradient.zero_() for gradient in out]
         contiguous, upstream = _contiguous(inputs), cast(Upstream, _contiguous(upstream))
-        return _copied(
-            self._for_strides_of(contiguous).backward(contiguous, stats, upstream, needs_grad), out
-        )
-
-
-class ReferenceLauncher(_EagerPasses):
-    """Saves the inputs, as a Launcher does, so that checkpointing may recompute on any backend."""
-
-    def forward(
-        self, inputs: Inputs, out: Sequence[Tensor] | None = None, quiet: bool = False
-    ) -> tuple[list[Tensor], None]:
-        if cast(Tensor, inputs[0]).is_cpu:
-            check_labels(self.op, inputs, self.options)
-        if self._watch_is_due and not quiet:
-            self._look_at(inputs)
-        outputs = reference.evaluate(self.op, inputs, self.options)
-        # Views made inside a custom Function could not be modified in place by the caller.
-        return [x.clone() for x in outputs] if out is None else _copied(outputs, out), None
-
-    def backward(
-        self,
-        inputs: Inputs,
-        stats: object,
-        upstream: Upstream,
-        needs_grad: tuple[bool, ...],
-        out: Sequence[Tensor] | None = None,
-    ) -> list[Tensor]:
-        check_storages([f"the gradient of {operand.name}" for operand in self.op.outputs], upstream)
-        return _copied(reference.gradients(self.op, inputs, self.options, upstream, needs_grad), out)
-
-    def for_restored(self, inputs: Inputs) -> Passes:
-        self._check_unchanged(_layouts(inputs))
-        check_storages([operand.name for operand in self.op.inputs], inputs)
-        return self
+        return copied(self._for_strides_of(contiguous).backward(contiguous, stats, upstream, needs_grad), out)
 
 
 def _conversion(operand: Operand, value: Value, device: torch.device) -> Callable[[Tensor], Value] | None:
@@ -412,17 +343,9 @@ def _meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _layouts(inputs: Inputs) -> list[tuple]:
-    return [(x.shape, x.dtype, x.device, x.stride()) if isinstance(x, Tensor) else () for x in inputs]
-
-
 def _strides(values: Sequence[Value]) -> tuple:
     return tuple([x.stride() for x in values if isinstance(x, Tensor)])
 
 
 def _contiguous(values: Sequence[Value]) -> Inputs:
     return tuple(x.contiguous() if isinstance(x, Tensor) else x for x in values)
-
-
-def _copied(results: list[Tensor], out: Sequence[Tensor] | None) -> list[Tensor]:
-    return results if out is None else [buffer.copy_(x) for buffer, x in zip(out, results, strict=True)]
