@@ -150,6 +150,16 @@ def test_no_kernel_reads_freed_memory(backend):
             call()
 
 
+def test_a_heads_weight_that_is_freed_before_either_pass_is_refused():
+    weight = at_offset(logits(6, 4), 64)
+    head = uq.LinearLogits(logits(3, 4).requires_grad_(), weight)
+    total = uq.entropy(head).sum()
+    weight.untyped_storage().resize_(0)
+    for call in (lambda: uq.entropy(head), total.backward):
+        with pytest.raises(ValueError, match=f"LinearLogits {FREED}"):
+            call()
+
+
 @pytest.mark.parametrize("hooks", [False, True])
 def test_storage_that_is_freed_and_restored_is_read(hooks):
     """As FSDP and offloading do."""

@@ -14,6 +14,7 @@ from ..runtime.autograd import Upstream
 from ..runtime.backends.reference import wants_float64
 from ..runtime.declaration import OPS
 from ..runtime.geometry import Geometry, empty_results
+from ..runtime.storage import check_storage
 from ..runtime.torch_private import graph_is_retained, saved_tensors_hooks
 from .chunks import ROW_FUNCTIONS, Job, common_dtype, members_of, run_chunks
 from .projection import Projection
@@ -90,6 +91,8 @@ def _run(
     upstream: Upstream | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The gradients and the outputs."""
+    for x in tensors:
+        check_storage("a tensor of LinearLogits", x)
     # Detaching also tells apart the uses of a tensor that was passed twice.
     tensors = [x.detach().requires_grad_(need) for x, need in zip(tensors, needs_grad, strict=True)]
     job = unflatten_job(layout, tensors, numbers)
