@@ -10,6 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.testing import assert_close
 
 import uqkernels as uq
@@ -31,6 +32,18 @@ from tests.support.methods import batch_for, fixed_draws, make
 def test_a_state_dict_loads_whole(path):
     model, stored = make(path.stem, seed=1), torch.load(outputs_file(path))
     model.load_state_dict(torch.load(path)["model"], strict=True)
+    assert_reproduces(run_method(model, stored.pop("batch")), stored)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@every_file("state_dicts/*.pt")
+def test_a_state_dict_in_a_distributed_checkpoint_loads_whole(path, tmp_path):
+    """That format fills the entries that the model has now, so it must be told that some are newer."""
+    model, stored = make(path.stem, seed=1), torch.load(outputs_file(path))
+    dcp.save(torch.load(path)["model"], checkpoint_id=tmp_path)
+    state = model.state_dict()
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    model.load_state_dict(state)
     assert_reproduces(run_method(model, stored.pop("batch")), stored)
 
 
