@@ -291,12 +291,11 @@ class Fisher8(Method):
         return None if self.recipe == "paper" else super().default_scheduler(optimizer, total_steps)
 
     def get_extra_state(self) -> Tensor:
-        # A tensor, so that safetensors can store it.
-        return torch.tensor([self.targets_fitted, self._calibration_is_stale], device="cpu")
+        # A tensor, for safetensors. It keeps the shape of format 1, which had only the low bit.
+        return torch.tensor(self.targets_fitted + 2 * self._calibration_is_stale, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.targets_fitted, *stale = map(bool, state.flatten())  # format 1 has only the first
-        self._calibration_is_stale = any(stale)
+        self._calibration_is_stale, self.targets_fitted = map(bool, divmod(round(float(state)), 2))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         added = {"standardize_inputs": False, "_calibration_is_stale": False, "_calibration_rows": []}
