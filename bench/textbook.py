@@ -111,3 +111,36 @@ def fisher8_loss(mean, log_var, target, dim=None):
         u, v = u / u.norm(dim=dim), v / v.norm(dim=dim)
     surrogate = (mean * u + log_var * v).sum()
     return surrogate + (nll - surrogate).detach()
+
+
+def _normal_inverse_gamma(nu, alpha, beta):
+    return F.softplus(nu.float()), F.softplus(alpha.float()) + 1, F.softplus(beta.float())
+
+
+def evidential_regression_loss(gamma, nu, alpha, beta, target):
+    nu, alpha, beta = _normal_inverse_gamma(nu, alpha, beta)
+    residual, omega = target.float() - gamma.float(), 2 * beta * (1 + nu)
+    nll = (torch.pi / nu).log() / 2 - alpha * omega.log() + (alpha + 0.5) * (nu * residual**2 + omega).log()
+    nll = nll + torch.lgamma(alpha) - torch.lgamma(alpha + 0.5)
+    return (nll + 0.01 * residual.abs() * (2 * nu + alpha)).mean()
+
+
+def evidential_regression_uncertainty(nu, alpha, beta):
+    nu, alpha, beta = _normal_inverse_gamma(nu, alpha, beta)
+    aleatoric = beta / (alpha - 1)
+    epistemic = aleatoric / nu
+    return epistemic, aleatoric + epistemic, aleatoric
+
+
+def _bernoulli_entropy(logits):
+    return F.softplus(logits) - logits * logits.sigmoid()
+
+
+def sigmoid_entropy(logits):
+    return _bernoulli_entropy(logits.float())
+
+
+def sigmoid_decomposition(logits):
+    mean, aleatoric = logits.float().sigmoid().mean(0), _bernoulli_entropy(logits.float()).mean(0)
+    total = -mean * mean.clamp(min=1e-30).log() - (1 - mean) * (1 - mean).clamp(min=1e-30).log()
+    return total - aleatoric, total, aleatoric

@@ -76,6 +76,10 @@ def _points(shape, normal):
     return [*_variables(normal(shape), normal(shape)), normal(shape)]
 
 
+def _evidence_and_target(shape, normal):
+    return [*_variables(*(normal(shape) for _ in range(4))), normal(shape)]
+
+
 def _log_prob_plus_entropy(logits, target):
     scores = uq.token_scores(logits, target)
     return scores.log_prob + scores.entropy
@@ -155,6 +159,22 @@ WORKLOADS = (
     Workload("token_scores", _classified, _log_prob_plus_entropy, textbook.token_scores, (128, 100), _ROWS),
     Workload("fisher8_loss", _points, uq.fisher8_loss, textbook.fisher8_loss, (32,), ((4_000_000,),)),
     Workload("gaussian_nll", _points, uq.gaussian_nll, textbook.gaussian_nll, (32,), ((4_000_000,),)),
+    Workload(
+        "evidential_regression_loss",
+        _evidence_and_target,
+        uq.evidential_regression_loss,
+        textbook.evidential_regression_loss,
+        (32,),
+        ((1_000_000,),),
+    ),
+    Workload(
+        "evidential_regression_uncertainty",
+        lambda shape, normal: _variables(*(normal(shape) for _ in range(3))),
+        lambda *evidence: uq.evidential_regression_uncertainty(evidence[0], *evidence).epistemic,
+        textbook.evidential_regression_uncertainty,
+        (32,),
+        ((1_000_000,),),
+    ),
 )
 
 
@@ -199,6 +219,20 @@ VARIATIONS = (
         textbook=partial(textbook.fisher8_loss, dim=0),
     ),
     _vary("entropy", "`[:, :-1]`", (16, 127, 1000), inputs=_SLICED),
+    _vary(
+        "entropy",
+        "`sigmoid=True`",
+        (4096, 1000),
+        fused=partial(uq.entropy, sigmoid=True),
+        textbook=textbook.sigmoid_entropy,
+    ),
+    _vary(
+        "uncertainty_decomposition",
+        "`sigmoid=True`",
+        (8, 512, 512),
+        fused=lambda z: uq.uncertainty_decomposition(z, sigmoid=True, member_dim=0).epistemic,
+        textbook=textbook.sigmoid_decomposition,
+    ),
 )
 
 

@@ -164,6 +164,8 @@ class Binding {
     const double classes = double(call.classes), smoothing = exact("label_smoothing");
     Options& options = call.options;
     options.beta_complement = float(1 - exact("beta"));
+    options.log_classes = float(std::log(classes));
+    options.log_members = float(std::log(double(call.members)));
     options.label_kept = float(1 - smoothing);
     options.label_floor = float(smoothing / classes);
     options.uniform_kl_constant = float((classes - 1) * (std::log(classes) - 1) - std::lgamma(classes));

@@ -56,9 +56,10 @@ constexpr uint32_t operand_set(Operands... operand) {
 
 // With what follows from them and has to be worked out in double.
 struct Options : DeclaredOptions {
-  float beta_complement;          // 1 - β
-  float uniform_kl_constant;      // (C - 1) ln C - ln Γ(C) - C + 1
-  float label_kept, label_floor;  // smoothing makes kept · y + floor of y
+  float beta_complement;           // 1 - β
+  float uniform_kl_constant;       // (C - 1) ln C - ln Γ(C) - C + 1
+  float log_classes, log_members;  // the most that an entropy, and a JSD, can be
+  float label_kept, label_floor;   // smoothing makes kept · y + floor of y
 };
 
 struct Call {

@@ -29,6 +29,7 @@ NOT_BENCHMARKED = {
     "mixture_target_kl",
     "soft_mixture_loss",
 }
+BENCHMARKED_APART = {"streaming_update", "sigmoid_streaming_update"}  # by bench/streaming.py
 
 
 def ops_launched_by(*steps):
@@ -48,11 +49,19 @@ def test_an_entry_launches_the_op_that_it_is_named_for(name):
     assert ops_launched_by(lambda: CALLS[name](logits(2, 3, 4))) == {name}
 
 
+# The ops that are no family's, and the files that draw their cases.
+DRAWN_APART = {
+    "test_fisher": ("fisher_precondition", "fisher8_loss", "gaussian_nll"),
+    "test_regression": ("evidential_regression_loss", "evidential_regression_uncertainty"),
+    "test_sigmoid": ("sigmoid_entropy", "sigmoid_decomposition"),
+    "test_streaming": ("streaming_update", "sigmoid_streaming_update"),
+}
+
+
 def test_every_op_is_held_to_error_bounds():
-    """tests/ops/test_fisher.py draws the pointwise ops' cases."""
-    by_rows = {family.__name__ for family in families.ALL}
-    source = (ROOT / "tests/ops/test_fisher.py").read_text()
-    assert [name for name in OPS if name not in by_rows and f"uqkernels.{name}" not in source] == []
+    assert all((ROOT / f"tests/ops/{file}.py").exists() for file in DRAWN_APART)
+    drawn = {family.__name__ for family in families.ALL}.union(*DRAWN_APART.values())
+    assert set(OPS) - drawn == set()
 
 
 def test_every_function_is_checked_against_mpmath_and_is_in_the_manual():
@@ -70,5 +79,9 @@ def test_the_benchmark_has_every_op_but_the_listed_ones():
     def step(workload):
         return lambda: workload.fused(*workloads.make_inputs(workload, workload.small, "cpu", torch.float32))
 
-    timed = [x for x in (*workloads.WORKLOADS, *workloads.VARIATIONS) if x.variation in ("", "soft labels")]
-    assert set(OPS) - ops_launched_by(*map(step, timed)) == NOT_BENCHMARKED
+    timed = [
+        x
+        for x in (*workloads.WORKLOADS, *workloads.VARIATIONS)
+        if x.variation in ("", "soft labels", "`sigmoid=True`")
+    ]
+    assert set(OPS) - ops_launched_by(*map(step, timed)) == NOT_BENCHMARKED | BENCHMARKED_APART

@@ -30,12 +30,13 @@ def _h(x: mp.mpf) -> mp.mpf:
     return (x - 1) * mp.digamma(x) - mp.loggamma(x) - x + 1
 
 
-# The last three run over t = 1 / x, which maps x ≥ 1 onto the unit interval.
+# The last five run over t = 1 / x, which maps x ≥ 1 onto the unit interval.
 FITS = (
     Fit("exp2_tail", "(2^x - 1) / x", lambda x: (2**x - 1) / x, (-0.5, 0.5), 5e-7),
     Fit("log_tail", "(ln(1 + x) - x) / x^2", _log_tail, (-0.293, 0.415), 4e-7),
     Fit("ratio_log_tail", "(ln(1 + x) - x) / x^2", _log_tail, (-0.293, 0.415), 2.5e-6),
     Fit("short_log_tail", "(ln(1 + x) - x) / x^2", _log_tail, (-0.25, 0.25), 1.5e-6),
+    Fit("log1p_tail", "ln(1 + x) / x", lambda x: mp.log1p(x) / x, (0, 1), 5e-8),
     Fit("h_below_one", "h(x) - 1 / x - ln(x)", lambda x: _h(x) - 1 / x - mp.log(x), (0, 1), 1.5e-7),
     Fit("digamma_above_one", "psi(1 + x)", lambda x: mp.digamma(1 + x), (0, 1), 5e-8),
     Fit("trigamma_above_one", "psi'(1 + x)", lambda x: mp.psi(1, 1 + x), (0, 1), 1.5e-7),
@@ -51,6 +52,20 @@ FITS = (
         "trigamma_tail",
         "(psi'(1 / x) - x - x^2 / 2) / x^3",
         lambda t: (mp.psi(1, 1 / t) - t - t**2 / 2) / t**3,
+        (0, 1),
+        1e-7,
+    ),
+    Fit(
+        "log_gamma_gap_tail",
+        "ln(Gamma(1 / x) / Gamma(1 / x + 1 / 2)) - ln(x) / 2",
+        lambda t: mp.loggamma(1 / t) - mp.loggamma(1 / t + 0.5) - mp.log(t) / 2,
+        (0, 1),
+        1e-7,
+    ),
+    Fit(
+        "digamma_gap_tail",
+        "(psi(1 / x + 1 / 2) - psi(1 / x)) / x",
+        lambda t: (mp.digamma(1 / t + 0.5) - mp.digamma(1 / t)) / t,
         (0, 1),
         1e-7,
     ),

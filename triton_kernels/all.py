@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from . import dirichlet, fisher, jsd, mixture, mixture_uncertainty, scores
+from . import dirichlet, fisher, jsd, mixture, mixture_uncertainty, regression, scores, sigmoid, streaming
 
-_FAMILIES = (dirichlet, fisher, jsd, mixture, mixture_uncertainty, scores)
+_FAMILIES = (dirichlet, fisher, jsd, mixture, mixture_uncertainty, regression, scores, sigmoid, streaming)
 
 
 def find(name: str) -> Any:

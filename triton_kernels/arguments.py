@@ -85,6 +85,8 @@ class Sizes(NamedTuple):
         int  # tiles along the classes; encoded only for points, so that a loop of one step is compiled away
     )
     class_count: float
+    log_classes: float  # the most that an entropy can be
+    log_members: float  # and a JSD
     peel_strides: tuple[int, ...] | None  # encoded; of the first input's row axes
     parts: tl.constexpr  # 2 if rows are peeled: their edges, then their aligned body
     inner_multiple: tl.constexpr  # what `inner` and `classes` count

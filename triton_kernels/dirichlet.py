@@ -36,6 +36,7 @@ from .kl import (
     unless_one_class,
 )
 from .labels import (
+    hard_row_weight,
     label_constants,
     load_labels,
     neg_log_p,
@@ -47,14 +48,13 @@ from .labels import (
     with_complement,
 )
 from .losses import finish_loss, loss_upstream, nan_if_out_of_range, zero_ignored
-from .math import TINY, at_least, delta, delta_gap, h, log1p_ratio, reciprocal, tau
+from .math import TINY, at_least, delta, delta_gap, h, log1p_ratio, nan_if_negative, reciprocal, tau
 from .row import (
     add,
     flush,
     get,
     is_class,
     load,
-    look_up,
     own_rows,
     put,
     restore,
@@ -265,7 +265,7 @@ def evidential_loss_forward(x, y, saved, call):
     rows = own_rows(call)
     labels = read_labels(x, saved, rows, call)
     heads = read_heads(x, saved, rows, call)
-    kl_weight = scalar(x.kl_weight)
+    kl_weight = nan_if_negative(scalar(x.kl_weight))
     head = summarise_heads(x, heads, labels, rows, call, kl_weight)
     inv_total = 1.0 / (head.alpha_target + head.alpha_rest)
     if call.soft_labels:
@@ -274,7 +274,7 @@ def evidential_loss_forward(x, y, saved, call):
         save(saved, rows, "weight", weight)
     else:
         loss = _hard_data_term(x, saved, heads, labels, rows, call, head, inv_total)
-        weight = look_up(x.class_weight, rows, labels.target)
+        weight = hard_row_weight(x, labels, rows)
     save(saved, rows, "inv_total", inv_total)
     save(saved, rows, "kl_common_term", head.kl_common_term)
     finish_loss(y.loss, rows, call, labels.target, loss + kl_weight * head.kl, weight)
@@ -313,13 +313,13 @@ def evidential_loss_backward(x, dy, dx, saved, call):
     rows = own_rows(call)
     labels, heads = restore_labels(x, saved, rows, call), restore_heads(x, saved, rows, call)
     term, inv_total = _restore_data_term(saved, rows, call), restore(saved, rows, "inv_total")
-    kl_weight, kl_common_term = scalar(x.kl_weight), restore(saved, rows, "kl_common_term")
+    kl_weight, kl_common_term = nan_if_negative(scalar(x.kl_weight)), restore(saved, rows, "kl_common_term")
     upstream = nan_if_out_of_range(labels.target, loss_upstream(dy.loss, saved, rows, call))
     if call.soft_labels:
         upstream *= restore(saved, rows, "weight")
     else:
-        upstream *= look_up(x.class_weight, rows, labels.target)
-    chosen, kl_weight = kl_case(x, heads, call, kl_weight), unless_one_class(call, kl_weight)
+        upstream *= hard_row_weight(x, labels, rows)
+    chosen, kl_weight = kl_case(heads, call, kl_weight), unless_one_class(call, kl_weight)
     context = (labels, heads, term, inv_total, kl_weight, kl_common_term, upstream)
     sums = head_gradients(rows)
     for sweep in tl.static_range(1 + call.center):

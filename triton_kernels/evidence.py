@@ -10,7 +10,18 @@ import triton.language as tl
 
 from .arguments import is_among
 from .losses import zero_ignored
-from .math import HUGE, INFINITY, UNDERFLOW, at_least, clamp, exp, log1p, nan_unless, reciprocal
+from .math import (
+    HUGE,
+    INFINITY,
+    UNDERFLOW,
+    at_least,
+    clamp,
+    exp,
+    log1p,
+    nan_if_negative,
+    nan_unless,
+    reciprocal,
+)
 from .row import (
     LANES,
     Sum,
@@ -109,7 +120,9 @@ def measure_center(x, rows, call):
 @triton.jit
 def _heads(x, rows, call, center):
     member_scale = get_members(x.member_scale if is_among(call.inputs, "member_scale") else None, rows)
-    return Heads(get(x.scale, rows, 1.0), scalar(x.prior), member_scale, center)
+    return Heads(
+        nan_if_negative(get(x.scale, rows, 1.0)), nan_if_negative(scalar(x.prior)), member_scale, center
+    )
 
 
 @triton.jit
@@ -136,12 +149,9 @@ def restore_heads(x, saved, rows, call):
 
 
 @triton.jit
-def never_below_one(x, heads, call):
-    """Whether α ≥ 1 in all of this program's rows, whatever the logits are."""
-    result = (heads.prior >= 1.0) & (call.activation != "identity")
-    if x.scale is not None:
-        result &= tl.min(heads.scale) >= 0.0
-    return result
+def never_below_one(heads, call):
+    """Whether α ≥ 1, whatever the logits are."""
+    return (heads.prior >= 1.0) & (call.activation != "identity")
 
 
 @triton.jit
@@ -174,8 +184,7 @@ def load_gate(gate, at):
     if gate is None:
         return tl.full((1, 1, 1, 1, 1), 1.0, tl.float32)
     else:
-        factor = load_shared(gate, at)
-        return nan_unless(factor >= 0.0, factor)
+        return nan_if_negative(load_shared(gate, at))
 
 
 @triton.jit

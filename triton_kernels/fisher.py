@@ -1,7 +1,6 @@
 """Gaussian likelihoods and their Fisher-preconditioned gradients.
 
-A row is the set of points that share a norm. They lie along its member and class axes, and the programs
-along the grid's second axis take turns at their tiles.
+A row is the set of points that share a norm.
 """
 
 from typing import Any, NamedTuple
@@ -10,15 +9,24 @@ import triton
 import triton.language as tl
 
 from .arguments import Setup, decode, is_among
-from .losses import contribute, loss_upstream, write_total
-from .math import TINY, UNDERFLOW, at_least, clamp, exp, propagate_nan
+from .losses import write_total
+from .math import TINY, UNDERFLOW, at_least, clamp, exp, propagate_nan, times_exp
+from .points import (
+    add_losses,
+    finish_losses,
+    load_upstream,
+    load_valid,
+    point_tiles,
+    points_at,
+    reduced_upstream,
+    shrink_constant,
+)
 from .row import (
     LANES,
     ROWS,
     Sum,
     add,
     along,
-    flush,
     for_each_lane,
     get,
     lane_max,
@@ -30,7 +38,6 @@ from .row import (
     save,
     store,
     sum_along,
-    whole_vectors,
 )
 
 
@@ -38,7 +45,7 @@ class Points(NamedTuple):
     valid: tl.tensor
     log_var: tl.tensor
     residual: tl.tensor
-    inv_std: tl.tensor
+    log_inv_std: tl.tensor
     z: tl.tensor  # the standardised residual: it is in range even where its square or the variance is not
 
 
@@ -52,18 +59,14 @@ class Norms(NamedTuple):
 
 
 @triton.jit
-def _tiles(call):
-    return (decode(call.members) * decode(call.steps)).to(tl.int32)
-
-
-@triton.jit
-def _points_at(x, rows, call, tile):
-    steps = decode(call.steps).to(tl.int32)
-    at = whole_vectors(rows, tile // steps, tile % steps, rows.classes, call, call.tile_unroll)
+def _points_at(x, rows, call, tile, power=1.0):
+    """The residual is divided by σ^power."""
+    at = points_at(rows, tile, call)
     log_var, residual = load(x.log_var, at), load(x.mean, at) - load(x.target, at)
-    inv_std = exp(clamp(-0.5 * log_var, UNDERFLOW, -UNDERFLOW))
-    valid = at.in_row if x.mask is None else load(x.mask, at) != 0.0
-    return at, Points(valid, log_var, residual, inv_std, residual * inv_std)
+    log_inv_std = log_var * (-0.5 * power)
+    return at, Points(
+        load_valid(x.mask, at), log_var, residual, log_inv_std, times_exp(residual, log_inv_std)
+    )
 
 
 @triton.jit
@@ -72,23 +75,8 @@ def _zero_ignored(points, value):
 
 
 @triton.jit
-def _nll(points, call):
-    return 0.5 * points.z * points.z + (0.5 * points.log_var + (0.918938533 if call.full else 0.0))
-
-
-@triton.jit
-def _count(count, x, at, points):
-    if x.mask is not None:
-        count = add(count, at, _zero_ignored(points, 1.0))
-    return count
-
-
-@triton.jit
-def _contribute(output, x, rows, call, loss, count):
-    """Both are in units of a whole row's points, if this is a mean."""
-    tl.static_assert(call.reduction == "mean" or call.reduction == "sum", "unknown reduction")
-    whole_row = tl.where(tl.program_id(1) == 0, 1.0, 0.0)
-    contribute(output, rows, flush(loss), whole_row if x.mask is None else flush(count) * call.shrink)
+def _nll(points, call, weight=1.0):
+    return 0.5 * points.z * points.z + (0.5 * points.log_var + (0.918938533 if call.full else 0.0)) * weight
 
 
 @triton.jit
@@ -139,11 +127,10 @@ def _measure(x, output, workspace, call):
     rows = own_rows(call)
     u_squares, v_squares, loss, count = row_sum(rows), row_sum(rows), row_sum(rows), row_sum(rows)
     scales = _scale_for(for_each_lane(rows, 0.0)), for_each_lane(rows, 1.0)
-    for tile in range(tl.program_id(1), _tiles(call), tl.num_programs(1)):
+    for tile in range(tl.program_id(1), point_tiles(call), tl.num_programs(1)):
         at, points = _points_at(x, rows, call, tile)
         if output is not None:
-            loss = add(loss, at, _zero_ignored(points, _nll(points, call) * call.shrink))
-            count = _count(count, x, at, points)
+            loss, count = add_losses(loss, count, output, x.mask, at, call, points.valid, _nll(points, call))
         if call.normalize == "batch":
             residual_scale = _scale_for(_lane_magnitude(at, points, points.residual))
             z_scale = _scale_for(_lane_magnitude(at, points, points.z))
@@ -155,7 +142,7 @@ def _measure(x, output, workspace, call):
             u_squares = add(Sum(u_value, u_error), at, _zero_ignored(points, u * u))
             v_squares = add(Sum(v_value, v_error), at, _zero_ignored(points, v * v))
     if output is not None:
-        _contribute(output, x, rows, call, loss, count)
+        finish_losses(loss, count, output, x.mask, rows, call)
     if call.normalize == "batch":
         common, u_sum, v_sum = _merged(u_squares.value, v_squares.value, scales)
         partial = _partial_norms(workspace, rows, call, tl.program_id(1))
@@ -198,7 +185,7 @@ def _unit_natural_gradients(points):
 
 @triton.jit
 def _write_natural_gradients(x, for_mean, for_log_var, rows, call, norms, factor):
-    for tile in range(tl.program_id(1), _tiles(call), tl.num_programs(1)):
+    for tile in range(tl.program_id(1), point_tiles(call), tl.num_programs(1)):
         at, points = _points_at(x, rows, call, tile)
         if call.normalize == "point":
             u, v = _unit_natural_gradients(points)
@@ -206,11 +193,6 @@ def _write_natural_gradients(x, for_mean, for_log_var, rows, call, norms, factor
             u, v = _scaled_natural_gradients(points, norms.residual_scale, norms.z_scale)
         store(for_mean, at, _zero_ignored(points, u * norms.inv_u) * factor)
         store(for_log_var, at, _zero_ignored(points, v * norms.inv_v) * factor)
-
-
-def _shrink(call: Any) -> dict[str, float]:
-    """A mean sums its points already divided by their number, or huge ones would overflow."""
-    return {"shrink": 1 / (call.members * call.classes) if call.options["reduction"] == "mean" else 1.0}
 
 
 @triton.jit
@@ -245,7 +227,7 @@ def fisher8_loss_measure(x, y, saved, call):
 
 def fisher8_loss_setup(call: Any) -> Setup:
     workspace = 4 if call.options["normalize"] == "batch" else 0
-    return Setup(_shrink(call), fisher8_loss_measure, workspace, finishes=True)
+    return Setup(shrink_constant(call), fisher8_loss_measure, workspace, finishes=True)
 
 
 @triton.jit
@@ -275,41 +257,39 @@ def fisher8_loss_backward(x, dy, dx, saved, call):
 
 
 @triton.jit
-def _variance_power(points, call):
-    power = tl.full(points.log_var.shape, 1.0, tl.float32)
+def _root_weight(points, call):
+    """The β-NLL weighs a point by σ^2β, which counts as a constant. Its root also goes into z, as part of one
+    power of σ, since either factor alone may overflow."""
+    root = tl.full(points.log_var.shape, 1.0, tl.float32)
     if call.beta != 0.0:
-        power = exp(clamp(points.log_var * call.beta, UNDERFLOW, -UNDERFLOW))
-    return power
+        root = exp(clamp(points.log_var * (0.5 * call.beta), UNDERFLOW, -UNDERFLOW))
+    return root
 
 
 def gaussian_nll_setup(call: Any) -> Setup:
-    return Setup(_shrink(call))
+    return Setup({**shrink_constant(call), "beta_complement": 1.0 - call.options["beta"]})
 
 
 @triton.jit
 def gaussian_nll_forward(x, y, saved, call):
     rows = own_rows(call)
     total, count = row_sum(rows), row_sum(rows)
-    for tile in range(tl.program_id(1), _tiles(call), tl.num_programs(1)):
-        at, points = _points_at(x, rows, call, tile)
-        loss = _zero_ignored(points, _nll(points, call) * _variance_power(points, call))
-        if call.reduction == "none":
-            store(y.loss, at, loss)
-        else:
-            total, count = add(total, at, loss * call.shrink), _count(count, x, at, points)
-    if call.reduction != "none":
-        _contribute(y.loss, x, rows, call, total, count)
+    for tile in range(tl.program_id(1), point_tiles(call), tl.num_programs(1)):
+        at, points = _points_at(x, rows, call, tile, call.beta_complement)
+        root = _root_weight(points, call)
+        loss = _nll(points, call, root * root)
+        total, count = add_losses(total, count, y.loss, x.mask, at, call, points.valid, loss)
+    finish_losses(total, count, y.loss, x.mask, rows, call)
 
 
 @triton.jit
 def gaussian_nll_backward(x, dy, dx, saved, call):
     rows = own_rows(call)
-    grad_total = loss_upstream(dy.loss, saved, rows, call) * call.shrink
-    for tile in range(tl.program_id(1), _tiles(call), tl.num_programs(1)):
-        at, points = _points_at(x, rows, call, tile)
-        upstream = load(dy.loss, at) if call.reduction == "none" and dy.loss is not None else grad_total
-        upstream *= _variance_power(points, call)
+    reduced = reduced_upstream(dy.loss, saved, rows, call)
+    for tile in range(tl.program_id(1), point_tiles(call), tl.num_programs(1)):
+        at, points = _points_at(x, rows, call, tile, call.beta_complement)
+        upstream, root = load_upstream(dy.loss, at, call, reduced), _root_weight(points, call)
         # NLL = (z² + s) / 2 with s = ln σ² and z = (mean - target) / σ, so its gradients are z / σ with
         # respect to the mean and (1 - z²) / 2 with respect to s.
-        store(dx.mean, at, _zero_ignored(points, upstream * points.z * points.inv_std))
-        store(dx.log_var, at, _zero_ignored(points, 0.5 * upstream * (1.0 - points.z) * (1.0 + points.z)))
+        store(dx.mean, at, _zero_ignored(points, times_exp(upstream * points.z, points.log_inv_std)))
+        store(dx.log_var, at, _zero_ignored(points, 0.5 * upstream * (root - points.z) * (root + points.z)))

@@ -11,7 +11,17 @@ import triton.language as tl
 
 from .arguments import Setup
 from .losses import IGNORED, finish_loss, label_from_mask, loss_upstream, zero_ignored
-from .math import LN2, TINY, at_least, at_most, coarse_log2, log_of_ratio, quick_log_of_ratio, reciprocal
+from .math import (
+    LN2,
+    TINY,
+    at_least,
+    at_most,
+    clamp,
+    coarse_log2,
+    log_of_ratio,
+    quick_log_of_ratio,
+    reciprocal,
+)
 from .row import (
     LANES,
     Sum,
@@ -63,7 +73,7 @@ class MemberStats(NamedTuple):
 def entropy_forward(x, y, saved, call):
     rows = own_rows(call)
     stats, rest = sum_softmax(x.logits, rows, call, read_inv_temperature(x.temperature))
-    put(y.entropy, rows, softmax_entropy(stats, rest))
+    put(y.entropy, rows, at_most(softmax_entropy(stats, rest), call.log_classes))
     save_softmax(saved, rows, stats)
 
 
@@ -123,7 +133,7 @@ def uncertainty_decomposition_forward(x, y, saved, call):
     rows, inv_temperature = own_rows(call), read_inv_temperature(x.temperature)
     stats, rest = sum_softmax(x.logits, rows, call, inv_temperature, call.from_logits)
     weight = normalised_weights(x.weights, rows)[0]
-    aleatoric = over_members(rows, weight * softmax_entropy(stats, rest))
+    aleatoric = at_most(over_members(rows, weight * softmax_entropy(stats, rest)), call.log_classes)
     put(y.aleatoric, rows, aleatoric)
     save_softmax(saved, rows, stats)
     # To spare registers, p_rest waits in the place of the statistic that it goes into.
@@ -145,8 +155,8 @@ def uncertainty_decomposition_forward(x, y, saved, call):
     kl, p_rest = flush(kls), restore(saved, rows, "top_centered")
     tl.debug_barrier()
     _save_divergence(saved, rows, weight, stats.inv_sum, p_rest, kl, sum_along(off_top, LANES))
-    epistemic = at_least(over_members(rows, weight * kl), 0.0)
-    put(y.total, rows, aleatoric + epistemic)
+    epistemic = clamp(over_members(rows, weight * kl), 0.0, tl.minimum(call.log_classes, call.log_members))
+    put(y.total, rows, at_most(aleatoric + epistemic, call.log_classes))
     put(y.epistemic, rows, epistemic)
 
 
@@ -257,7 +267,7 @@ def js_divergence_forward(x, y, saved, call):
             p_kl, q_kl = _add_kl(p_kl, at, p, p_ratio), _add_kl(q_kl, at, q, q_ratio)
     divergence = _finish_member(saved, rows, 0, p_stats, p_kl, call.beta)
     divergence += _finish_member(saved, rows, 1, q_stats, q_kl, call.beta_complement)
-    finish_loss(y.loss, rows, call, label_from_mask(x.mask, rows), at_least(divergence, 0.0))
+    finish_loss(y.loss, rows, call, label_from_mask(x.mask, rows), clamp(divergence, 0.0, LN2))
 
 
 @triton.jit

@@ -85,9 +85,9 @@ def uniform_kl_grad_log_alpha(alpha, common_term, at_least_one: tl.constexpr = F
 
 
 @triton.jit
-def kl_case(x, heads, call, kl_weight):
+def kl_case(heads, call, kl_weight):
     return tl.where(
-        kl_weight == 0.0, NO_KL, tl.where(never_below_one(x, heads, call), ALPHA_AT_LEAST_ONE, ANY_ALPHA)
+        kl_weight == 0.0, NO_KL, tl.where(never_below_one(heads, call), ALPHA_AT_LEAST_ONE, ANY_ALPHA)
     )
 
 
@@ -140,7 +140,7 @@ def _sum_heads(x, heads, labels, rows, call, case: tl.constexpr):
 def summarise_heads(x, heads, labels, rows, call, kl_weight):
     """All that a loss needs from its heads, in one sweep. The target's part is kept apart from the
     others', since a total minus that part would cancel."""
-    at_target, case = one_class(rows, labels.target), kl_case(x, heads, call, kl_weight)
+    at_target, case = one_class(rows, labels.target), kl_case(heads, call, kl_weight)
     alpha_target, target_gate = load_evidence(x, heads, at_target, call).alpha, load_gate(x.gate, at_target)
     if case == NO_KL:
         sums = _sum_heads(x, heads, labels, rows, call, NO_KL)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .losses import IGNORED, OUT_OF_RANGE, read_label
-from .math import INFINITY, LN2, TINY, log, nan_unless
+from .math import INFINITY, LN2, TINY, log, nan_if_negative
 from .row import (
     add,
     argmax_flush,
@@ -64,7 +64,7 @@ def _measure_distribution(given, rows, call):
         for step in range(steps(call, part)):
             at = tile_at(rows, part, step, call)
             y = load_shared(given, at)
-            totals, best = add(totals, at, nan_unless(y >= 0.0, y)), argmax_update(best, at, y)
+            totals, best = add(totals, at, nan_if_negative(y)), argmax_update(best, at, y)
     total, target = flush(totals), argmax_flush(best).index
     for part in tl.static_range(call.parts):
         for step in range(steps(call, part)):
@@ -107,6 +107,11 @@ def restore_labels(x, saved, rows, call):
 
 
 @triton.jit
+def hard_row_weight(x, labels, rows):
+    return nan_if_negative(look_up(x.class_weight, rows, labels.target))
+
+
+@triton.jit
 def soft_row_weight(x, labels, rows, call):
     """The mean of the class weights before smoothing. An invalid row's is 1, so that it affects no other."""
     if call.target_per_class and x.class_weight is not None:
@@ -114,10 +119,11 @@ def soft_row_weight(x, labels, rows, call):
         for part in tl.static_range(call.parts):
             for step in range(steps(call, part)):
                 at = tile_at(rows, part, step, call)
-                total = add(total, at, load_shared(x.target, at) * load_shared(x.class_weight, at))
+                y, weight = load_shared(x.target, at), nan_if_negative(load_shared(x.class_weight, at))
+                total = add(total, at, tl.where(y == 0.0, 0.0, y * weight))
         return tl.where(labels.target >= 0, flush(total) * labels.inv_sum, 1.0)
     else:
-        return look_up(x.class_weight, rows, labels.target)
+        return hard_row_weight(x, labels, rows)
 
 
 @triton.jit

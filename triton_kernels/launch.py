@@ -165,6 +165,8 @@ class Pass:
             splits=encode(self.grid[1]),
             steps=encode(steps) if call.op.pointwise else steps,
             class_count=float(call.classes),
+            log_classes=math.log(call.classes),
+            log_members=math.log(call.members),
             peel_strides=row_strides if tile.peeled else None,
             parts=tl.constexpr(2 if tile.peeled else 1),
             inner_multiple=tl.constexpr(inner_multiple),

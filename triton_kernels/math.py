@@ -13,6 +13,7 @@ from .polynomials import (
     digamma_tail,
     h_below_one,
     h_tail,
+    log1p_tail,
     log_tail,
     short_log_tail,
     trigamma_above_one,
@@ -22,6 +23,7 @@ from .polynomials import (
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY = tl.constexpr(float("inf"))
 HUGE = tl.constexpr(3.4028234663852886e38)  # the largest float32
+SMALLEST = tl.constexpr(2.0**-126)  # the smallest normal one
 LN2 = tl.constexpr(0.6931471805599453)
 LOG2E = tl.constexpr(1.4426950408889634)
 TINY = tl.constexpr(1e-36)  # its reciprocal, and a logarithm times that, are still finite
@@ -47,6 +49,11 @@ def clamp(x, low, high):
 def nan_unless(valid, x):
     # Not a global: a launch checks that each global still equals itself.
     return tl.where(valid, x, float("nan"))
+
+
+@triton.jit
+def nan_if_negative(x):
+    return nan_unless(x >= 0.0, x)
 
 
 @triton.jit
@@ -96,6 +103,14 @@ def exp(x):
 
 
 @triton.jit
+def times_exp(factor, x):
+    """factor · e^x, also where the power alone is out of range. That stops at e^168, which takes any other
+    factor than 0 past 1e35."""
+    head = clamp(x, -80.0, 80.0)
+    return factor * exp(head) * exp(clamp(x - head, UNDERFLOW, 88.0))
+
+
+@triton.jit
 def _split_exponent(x):
     """(f, e) with |x| = (1 + f) 2^e and 1 + f in [sqrt(1/2), sqrt(2)); 0 gives (0, -127)."""
     bits = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
@@ -120,6 +135,12 @@ def log(x):
 def log1p(x):
     total = 1.0 + x
     return log(total) + (x - (total - 1.0)) * reciprocal(total)
+
+
+@triton.jit
+def log1p_below_one(x):
+    """For x from 0 to 1."""
+    return x * log1p_tail(x)
 
 
 @triton.jit

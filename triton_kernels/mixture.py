@@ -37,7 +37,7 @@ from .labels import (
     with_complement,
 )
 from .losses import finish_loss, loss_upstream, nan_if_out_of_range, read_label, zero_ignored
-from .math import TINY, at_least, log1p_ratio, propagate_nan, reciprocal
+from .math import TINY, at_least, at_most, log1p_ratio, nan_if_negative, propagate_nan, reciprocal
 from .row import (
     add,
     argmax_flush,
@@ -84,7 +84,7 @@ def mixture_loss_forward(x, y, saved, call):
     rows = own_rows(call)
     labels = read_labels(x, saved, rows, call)
     heads = read_heads(x, saved, rows, call)
-    kl_weight = scalar(x.kl_weight)
+    kl_weight = nan_if_negative(scalar(x.kl_weight))
     weight = normalised_weights(x.weights, rows)[0]
     head = summarise_heads(x, heads, labels, rows, call, kl_weight)
     inv_strength = 1.0 / head.strength
@@ -134,7 +134,7 @@ def mixture_loss_backward(x, dy, dx, saved, call):
         baseline = grad_target * restore(saved, rows, "alpha_target")
         baseline += grad_rest * restore(saved, rows, "alpha_rest")
     upstream = nan_if_out_of_range(labels.target, loss_upstream(dy.loss, saved, rows, call))
-    kl_weight = scalar(x.kl_weight)
+    kl_weight = nan_if_negative(scalar(x.kl_weight))
     if dx.weights is not None:
         # With respect to a normalised weight it is the head's baseline and its KL. Normalising takes off
         # their means, and the baselines' is 0.
@@ -249,7 +249,7 @@ def fisher_proxy_forward(x, y, saved, call):
             totals, rests = add(totals, at, exp_x), add(rests, at, off_target)
             squares = add(squares, at, off_target * off_target)
     total, rest = flush(totals), flush(rests)
-    proxy = (rest * rest + flush(squares)) / (total * total)
+    proxy = at_most((rest * rest + flush(squares)) / (total * total), 2.0)
     # A NaN in one head makes the whole row NaN.
     proxy += over_members(rows, propagate_nan(proxy))
     put_members(y.proxy, rows, zero_ignored(label, nan_if_out_of_range(label, proxy)))

@@ -20,12 +20,16 @@ from .evidence import (
 )
 from .jsd import mean_probability
 from .math import (
+    INFINITY,
     TINY,
+    UNDERFLOW,
     at_least,
     at_most,
+    clamp,
     delta_gap,
     digamma_excess,
     digamma_excess_grad_log,
+    exp,
     log,
     log1p,
     phi,
@@ -34,13 +38,18 @@ from .math import (
 )
 from .polynomials import digamma_above_one
 from .row import (
+    LANES,
+    MEMBERS,
     add,
     argmax_flush,
     argmax_init,
     argmax_update,
+    class_index,
     flush,
     get,
+    lane_max,
     load_shared,
+    max_along,
     member_sums,
     normalised_weights,
     over_members,
@@ -55,6 +64,10 @@ from .row import (
     tile_at,
 )
 from .softmax import TOP_PROBABILITY
+
+# Probabilities this close to the largest may owe their order to the clip or to rounding.
+_TIED = tl.constexpr(1 - 5e-7)
+_FAR = tl.constexpr(1e30)
 
 
 class GatedGradient(NamedTuple):
@@ -103,6 +116,35 @@ def _measure_heads(x, heads, rows, call, weight):
 
 
 @triton.jit
+def _update_leaders(best, runner_up, at, q):
+    """Each lane's Argmax, and its largest value among the other classes."""
+    new = argmax_update(best, at, q)
+    others = lane_max(at, tl.where(class_index(at) == new.index, -INFINITY, q))
+    return new, tl.maximum(tl.where(new.index == best.index, runner_up, best.value), others)
+
+
+@triton.jit
+def _break_tie(x, heads, rows, call, weight, inv_strength, inv_gated, least_tied):
+    """Among the tied classes, the first with the largest Σ w e^u / S: the evidence, unclipped and without the
+    prior. It is kept as a logarithm, which for one head is the logit."""
+    best = argmax_init(rows)
+    for part in tl.static_range(call.parts):
+        for step in range(steps(call, part)):
+            at = tile_at(rows, part, step, call)
+            evidence = load_evidence(x, heads, at, call)
+            term = clamp(evidence.logit * heads.member_scale, -_FAR, _FAR)
+            term = tl.where(evidence.logit == -INFINITY, -_FAR, term)
+            if call.tile_members > 1:
+                term = tl.where(rows.is_member & (weight > 0.0), term + log(weight * inv_strength), -_FAR)
+                largest = max_along(term, MEMBERS)
+                term = largest + log(over_members(rows, exp(at_least(term - largest, UNDERFLOW))))
+            mean = mean_probability(rows, weight, evidence.alpha * inv_strength)
+            is_tied = mean * load_gate(x.gate, at) * inv_gated >= least_tied
+            best = argmax_update(best, at, tl.where(is_tied, term, -INFINITY))
+    return argmax_flush(best).index
+
+
+@triton.jit
 def mixture_uncertainty_forward(x, y, saved, call):
     rows = own_rows(call)
     heads, weight = read_heads(x, saved, rows, call), normalised_weights(x.weights, rows)[0]
@@ -115,6 +157,7 @@ def mixture_uncertainty_forward(x, y, saved, call):
     zero = member_sums(rows)
     aleatorics, epistemics, alpha_tops, alpha_rests = zero, zero, zero, zero
     gated_terms, q_rests, best = row_sum(rows), row_sum(rows), argmax_init(rows)
+    runner_up = best.value
     for part in tl.static_range(call.parts):
         for step in range(steps(call, part)):
             at = tile_at(rows, part, step, call)
@@ -130,11 +173,11 @@ def mixture_uncertainty_forward(x, y, saved, call):
             alpha_tops = add(alpha_tops, at, tl.where(is_top, alpha, 0.0))
             alpha_rests = add(alpha_rests, at, tl.where(is_top, 0.0, alpha))
             q = mean * load_gate(x.gate, at) * inv_gated
-            best = argmax_update(best, at, q)
+            best, runner_up = _update_leaders(best, runner_up, at, q)
             if x.gate is not None:
                 q_rest = tl.where(q > TOP_PROBABILITY, 0.0, q)
                 gated_terms, q_rests = add(gated_terms, at, -q_rest * log(q)), add(q_rests, at, q_rest)
-            store_shared(y.probs, at, q)
+            store_shared(y.probs, at, at_most(q, 1.0))
 
     alpha_top = flush(alpha_tops)
     top_aleatoric, top_epistemic = _confident_parts(alpha_top, flush(alpha_rests))
@@ -145,15 +188,15 @@ def mixture_uncertainty_forward(x, y, saved, call):
         alpha_top > 0.0, alpha_top * inv_strength * top_epistemic, 0.0
     )
     nan_or_zero = propagate_nan(mean_strength)
-    aleatoric = at_least(over_members(rows, weight * head_aleatoric) + nan_or_zero, 0.0)
-    epistemic = at_least(over_members(rows, weight * head_epistemic) + nan_or_zero, 0.0)
-    total = aleatoric + epistemic
+    aleatoric = clamp(over_members(rows, weight * head_aleatoric) + nan_or_zero, 0.0, call.log_classes)
+    epistemic = clamp(over_members(rows, weight * head_epistemic) + nan_or_zero, 0.0, call.log_classes)
+    total = at_most(aleatoric + epistemic, call.log_classes)
     confidence, prediction = argmax_flush(best)
     entropy = total
     if x.gate is not None:
         rest = flush(q_rests)
         top_term = tl.where(confidence > TOP_PROBABILITY, -confidence * log1p(-rest), 0.0)
-        entropy = at_least(flush(gated_terms) + top_term, 0.0)
+        entropy = clamp(flush(gated_terms) + top_term, 0.0, call.log_classes)
     save(saved, rows, "inv_gated", inv_gated)
     save(saved, rows, "entropy", entropy)
     save(saved, rows, "strength", mean_strength)
@@ -163,13 +206,20 @@ def mixture_uncertainty_forward(x, y, saved, call):
     save(saved, rows, "excess_grad_log", digamma_excess_grad_log(strength))
     save(saved, rows, "aleatoric", head_aleatoric)
     save(saved, rows, "epistemic", head_epistemic)
-    put(y.prediction, rows, prediction)
     put(y.confidence, rows, at_most(confidence + nan_or_zero, 1.0))
     put(y.entropy, rows, entropy)
     put(y.total, rows, total)
     put(y.aleatoric, rows, aleatoric)
     put(y.epistemic, rows, epistemic)
-    put(y.vacuity, rows, heads.prior * call.class_count / mean_strength)
+    # Only negative evidence makes it more than 1.
+    vacuity = heads.prior * call.class_count / mean_strength
+    put(y.vacuity, rows, vacuity if call.activation == "identity" else at_most(vacuity, 1.0))
+
+    least_tied = _TIED * confidence
+    runner_up = max_along(tl.where(best.index == prediction, runner_up, best.value), LANES)
+    if tl.max((rows.live & (runner_up >= least_tied)).to(tl.int32)) > 0:
+        prediction = _break_tie(x, heads, rows, call, weight, inv_strength, inv_gated, least_tied)
+    put(y.prediction, rows, prediction)
 
 
 @triton.jit

@@ -51,6 +51,20 @@ def short_log_tail(x):
 
 
 @triton.jit
+def log1p_tail(x):
+    """ln(1 + x) / x on [0, 1], within 5e-08"""
+    y = 5.253458e-03 * x - 2.9588507e-02
+    y = y * x + 7.836167e-02
+    y = y * x - 1.367477e-01
+    y = y * x + 1.911143e-01
+    y = y * x - 2.484437e-01
+    y = y * x + 3.331927e-01
+    y = y * x - 4.9999502e-01
+    y = y * x + 1.0e00
+    return y
+
+
+@triton.jit
 def h_below_one(x):
     """h(x) - 1 / x - ln(x) on [0, 1], within 1.5e-07"""
     y = -4.434587e-02 * x + 2.6383796e-01
@@ -132,4 +146,29 @@ def trigamma_tail(x):
     y = y * x - 3.3072107e-02
     y = y * x - 1.01131545e-05
     y = y * x + 1.6666673e-01
+    return y
+
+
+@triton.jit
+def log_gamma_gap_tail(x):
+    """ln(Gamma(1 / x) / Gamma(1 / x + 1 / 2)) - ln(x) / 2 on [0, 1], within 1e-07"""
+    y = -2.945384e-04 * x + 7.4483023e-04
+    y = y * x + 7.9572113e-04
+    y = y * x - 5.5124247e-03
+    y = y * x + 5.1830903e-05
+    y = y * x + 1.2499676e-01
+    y = y * x + 3.2874226e-08
+    return y
+
+
+@triton.jit
+def digamma_gap_tail(x):
+    """(psi(1 / x + 1 / 2) - psi(1 / x)) / x on [0, 1], within 1e-07"""
+    y = 1.4192093e-03 * x - 5.93445e-03
+    y = y * x + 8.354059e-03
+    y = y * x + 7.7614124e-04
+    y = y * x - 1.5957419e-02
+    y = y * x + 5.076988e-05
+    y = y * x + 1.24997325e-01
+    y = y * x + 5.0e-01
     return y

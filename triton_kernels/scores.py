@@ -18,7 +18,18 @@ from .losses import (
     read_label,
     zero_ignored,
 )
-from .math import HUGE, INFINITY, LN2, at_least, clamp, log1p, log_of_ratio, propagate_nan, reciprocal
+from .math import (
+    HUGE,
+    INFINITY,
+    LN2,
+    at_least,
+    at_most,
+    clamp,
+    log1p,
+    log_of_ratio,
+    propagate_nan,
+    reciprocal,
+)
 from .row import (
     add,
     flush,
@@ -84,7 +95,8 @@ def token_scores_forward(x, y, saved, call):
         log_prob = (target_logit - stats.row_max) * inv_temperature - log_sum
     nan_if_invalid = nan_if_out_of_range(label, propagate_nan(stats.inv_sum))
     put(y.log_prob, rows, zero_ignored(label, log_prob + nan_if_invalid))
-    put(y.entropy, rows, zero_ignored(label, softmax_entropy(stats, rest) + nan_if_invalid))
+    entropy = at_most(softmax_entropy(stats, rest), call.log_classes)
+    put(y.entropy, rows, zero_ignored(label, entropy + nan_if_invalid))
     put(y.logsumexp, rows, zero_ignored(label, stats.row_max * inv_temperature + log_sum + nan_if_invalid))
     put(y.varentropy, rows, zero_ignored(label, varentropy + nan_if_invalid))
     put(y.mean_logit, rows, zero_ignored(label, mean_logit * inv_temperature + nan_if_invalid))

@@ -9,9 +9,14 @@ from .ops.dirichlet import dirichlet_kl, dirichlet_uncertainty, evidential_loss
 from .ops.fisher import fisher8_loss, fisher_precondition, gaussian_nll
 from .ops.jsd import entropy, js_divergence, kl_divergence, uncertainty_decomposition
 from .ops.mixture import fisher_proxy, mixture_loss, mixture_target_kl, mixture_uncertainty
-from .ops.regression import gaussian_decomposition
+from .ops.regression import (
+    evidential_regression_loss,
+    evidential_regression_uncertainty,
+    gaussian_decomposition,
+)
 from .ops.results import Decomposition, EvidentialUncertainty, GaussianDecomposition, TokenScores
 from .ops.scores import token_scores
+from .ops.streaming import StreamingDecomposition
 from .ops.top_k import TopK
 from .runtime.backends.selection import active_backend, use_backend
 from .scaling.linear_logits import LinearLogits
@@ -25,6 +30,7 @@ __all__ = [
     "EvidentialUncertainty",
     "GaussianDecomposition",
     "LinearLogits",
+    "StreamingDecomposition",
     "TokenScores",
     "TopK",
     "UsageWarning",
@@ -33,6 +39,8 @@ __all__ = [
     "dirichlet_uncertainty",
     "entropy",
     "evidential_loss",
+    "evidential_regression_loss",
+    "evidential_regression_uncertainty",
     "fisher8_loss",
     "fisher_precondition",
     "fisher_proxy",

@@ -14,7 +14,10 @@ from .ops.dirichlet import dirichlet_kl, dirichlet_uncertainty, evidential_loss
 from .ops.fisher import fisher8_loss, fisher_precondition, gaussian_nll
 from .ops.jsd import entropy, js_divergence, kl_divergence, uncertainty_decomposition
 from .ops.mixture import fisher_proxy, mixture_loss, mixture_target_kl, mixture_uncertainty
+from .ops.regression import evidential_regression_loss, evidential_regression_uncertainty
 from .ops.scores import token_scores
+from .ops.streaming import SIGMOID_STREAMING_UPDATE, STREAMING_UPDATE
+from .runtime.dispatch import run
 
 
 def _labels(z: Tensor) -> Tensor:
@@ -33,6 +36,22 @@ def _weights(z: Tensor) -> Tensor:
 
 def _gaussian(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return z[..., 0, :], z[..., 1, :], z[..., 2, :].detach()
+
+
+def _normal_inverse_gamma(z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Parameters that either activation takes."""
+    return z[..., 0, :], z[..., 1, :].sigmoid(), 2 + z[..., 2, :].sigmoid(), (-z[..., 0, :]).sigmoid()
+
+
+def _streaming_update(z: Tensor) -> Any:
+    """Into new tensors; `StreamingDecomposition` has the kernel overwrite the old ones."""
+    state = z[..., 1, :].softmax(-1), z[..., 1, 0].abs(), z[..., 2, 0].abs()
+    return run(STREAMING_UPDATE, (z[..., 0, :], 2.0, 3.0, 0.25, *state), (-1, True))
+
+
+def _sigmoid_streaming_update(z: Tensor) -> Any:
+    state = z[..., 1, :].sigmoid(), (-z[..., 1, :]).sigmoid(), z[..., 1, :].abs(), z[..., 2, :].abs()
+    return run(SIGMOID_STREAMING_UPDATE, (z[..., 0, :], 2.0, 0.5, 0.25, *state), (None, True))
 
 
 #: By the name of the op, or of a public function that shares another's op. A "plain_" call leaves out the
@@ -68,6 +87,18 @@ CALLS: dict[str, Callable[[Tensor], Any]] = {
     "js_divergence": lambda z: js_divergence(z[..., 0, :], z[..., 1, :]),
     "kl_divergence": lambda z: kl_divergence(z[..., 0, :], z[..., 1, :], temperature=2.0),
     "token_scores": lambda z: token_scores(z[..., 0, :], _labels(z), temperature=2.0),
+    "sigmoid_entropy": lambda z: entropy(z[..., 0, :], temperature=2.0, sigmoid=True),
+    "sigmoid_decomposition": lambda z: uncertainty_decomposition(
+        z, sigmoid=True, return_probs=True, member_dim=-2
+    ),
+    "streaming_update": _streaming_update,
+    "sigmoid_streaming_update": _sigmoid_streaming_update,
+    "evidential_regression_loss": lambda z: evidential_regression_loss(
+        *_normal_inverse_gamma(z), _soft_labels(z)
+    ),
+    "evidential_regression_uncertainty": lambda z: evidential_regression_uncertainty(
+        *_normal_inverse_gamma(z)
+    ),
 }
 
 

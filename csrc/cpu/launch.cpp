@@ -30,7 +30,7 @@ struct Passes {
 
 template <class Op, bool kBackward>
 bool is_usual(const Call& call) {
-  return Op::kStreamed != 0 && UsualCall<Op, kBackward>::describes(call);
+  return kInfoOf<Op>.packed != 0 && UsualCall<Op, kBackward>::describes(call);
 }
 
 template <class Op, bool kBackward>
@@ -39,7 +39,7 @@ constexpr Passes passes_of() {
   Passes passes{{pass<Op, kBackward, kAlong, AnyCall>, pass<Op, kBackward, kAcross, AnyCall>},
                 {},
                 is_usual<Op, kBackward>};
-  if constexpr (Op::kStreamed != 0) {
+  if constexpr (kInfoOf<Op>.packed != 0) {
     passes.usual[0] = pass<Op, kBackward, kAlong, UsualCall<Op, kBackward>>;
     passes.usual[1] = pass<Op, kBackward, kAcross, UsualCall<Op, kBackward>>;
   }
@@ -141,7 +141,7 @@ struct Job {
     }
     if (__atomic_load_n(&failures, __ATOMIC_RELAXED) & int(Status::kOutOfMemory)) return;
     const Passes& passes = call.backward ? op.backward : op.forward;
-    const bool usual = passes.is_usual(call) && worker.has_packed(op.info.streamed);
+    const bool usual = passes.is_usual(call) && worker.has_packed(op.info.packed);
     const Pass any_pass = passes.any[int(direction)],
                usual_pass = usual ? passes.usual[int(direction)] : any_pass;
     const auto run = [&](int chunk) {

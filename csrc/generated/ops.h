@@ -150,6 +150,24 @@ struct EvidentialLoss {
   UQ_FN static int evidential_stats_at() { return 0; }
 };
 
+struct EvidentialRegressionLoss {
+  static constexpr const char* kName = "evidential_regression_loss";
+  enum { kGamma, kNu, kAlpha, kBeta, kTarget, kMask, kRegWeight };
+  enum { kLoss = kFirstOutput };
+  static constexpr int kOptions = 2, kFixedMembers = 0;
+  static constexpr int kRowStats = 0, kMemberStats = 0;
+  static constexpr bool kDifferentiable = true;
+};
+
+struct EvidentialRegressionUncertainty {
+  static constexpr const char* kName = "evidential_regression_uncertainty";
+  enum { kNu, kAlpha, kBeta };
+  enum { kTotal = kFirstOutput, kAleatoric, kEpistemic };
+  static constexpr int kOptions = 1, kFixedMembers = 0;
+  static constexpr int kRowStats = 0, kMemberStats = 0;
+  static constexpr bool kDifferentiable = true;
+};
+
 struct Fisher8Loss {
   static constexpr const char* kName = "fisher8_loss";
   enum { kMean, kLogVar, kTarget, kMask };
@@ -242,6 +260,33 @@ struct MixtureUncertainty {
   UQ_FN static int head_uncertainty_at(int k) { return 7 + k * kMemberStats; }
 };
 
+struct SigmoidDecomposition {
+  static constexpr const char* kName = "sigmoid_decomposition";
+  enum { kLogits, kTemperature, kWeights };
+  enum { kTotal = kFirstOutput, kAleatoric, kEpistemic, kProbs };
+  static constexpr int kOptions = 1, kFixedMembers = 0;
+  static constexpr int kRowStats = 0, kMemberStats = 0;
+  static constexpr bool kDifferentiable = true;
+};
+
+struct SigmoidEntropy {
+  static constexpr const char* kName = "sigmoid_entropy";
+  enum { kLogits, kTemperature };
+  enum { kEntropy = kFirstOutput };
+  static constexpr int kOptions = 0, kFixedMembers = 0;
+  static constexpr int kRowStats = 0, kMemberStats = 0;
+  static constexpr bool kDifferentiable = true;
+};
+
+struct SigmoidStreamingUpdate {
+  static constexpr const char* kName = "sigmoid_streaming_update";
+  enum { kLogits, kTemperature, kWeightRatio, kDither, kProbs, kComplement, kAleatoric, kEpistemic };
+  enum { kNewProbs = kFirstOutput, kNewComplement, kNewAleatoric, kNewEpistemic };
+  static constexpr int kOptions = 1, kFixedMembers = 0;
+  static constexpr int kRowStats = 0, kMemberStats = 0;
+  static constexpr bool kDifferentiable = false;
+};
+
 struct SoftEvidentialLoss {
   static constexpr const char* kName = "soft_evidential_loss";
   enum { kLogits, kScale, kPrior, kGate, kTarget, kKlWeight, kClassWeight };
@@ -264,6 +309,15 @@ struct SoftMixtureLoss {
   UQ_FN static int label_stats_at() { return 3; }
   UQ_FN static int soft_head_stats_at(int k) { return 6 + k * kMemberStats; }
   UQ_FN static int soft_head_baseline_at(int k) { return 10 + k * kMemberStats; }
+};
+
+struct StreamingUpdate {
+  static constexpr const char* kName = "streaming_update";
+  enum { kLogits, kTemperature, kWeightRatio, kDither, kProbs, kAleatoric, kEpistemic };
+  enum { kNewProbs = kFirstOutput, kNewAleatoric, kNewEpistemic };
+  static constexpr int kOptions = 1, kFixedMembers = 1;
+  static constexpr int kRowStats = 0, kMemberStats = 0;
+  static constexpr bool kDifferentiable = false;
 };
 
 struct TokenScores {

@@ -11,7 +11,7 @@ namespace uq {
 using Choices = std::initializer_list<const char*>;
 
 // Python refuses a build whose fingerprint is not that of its own declarations.
-constexpr const char* kFingerprint = "247448b1";
+constexpr const char* kFingerprint = "850bcd63";
 
 // Calls visit(name, field, choices) for each option.
 template <class Visit>

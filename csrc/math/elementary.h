@@ -32,6 +32,11 @@ UQ_FN T nan_unless(Mask valid, T x) {
 }
 
 template <class T>
+UQ_FN T nan_if_negative(T x) {
+  return nan_unless(x >= 0.0f, x);
+}
+
+template <class T>
 UQ_FN bool any_below(T x, float limit) {
   return any(x < limit);
 }
@@ -57,6 +62,20 @@ UQ_FN T exp(T x) {
   const T f = (x - n * 0.693359375f + n * 2.12194440e-4f) * kLog2e;
   return ldexp(exp2_tail(f) * f + 1.0f, n);
 }
+
+// e^x as two factors, for a product that is in range where the power alone is not. It stops at e^168, which
+// takes any other number than 0 past 1e35.
+template <class T>
+struct WideExp {
+  T near, far = 1.0f;
+
+  UQ_FN explicit WideExp(T x) {
+    const T head = clamp(x, -80, 80);
+    near = exp(head);
+    if (any(abs(x) > 80.0f)) far = exp(clamp(x - head, kUnderflow, 88));
+  }
+  UQ_FN T times(T factor) const { return factor * near * far; }
+};
 
 // ln(1 + f) + log_power, for the parts that split_exponent gives.
 template <class T>
@@ -103,6 +122,12 @@ template <class T>
 UQ_FN T log1p(T x) {
   const T sum = 1.0f + x;
   return log(sum) + (x - (sum - 1.0f)) * reciprocal(sum);
+}
+
+// For x from 0 to 1.
+template <class T>
+UQ_FN T log1p_below_one(T x) {
+  return x * log1p_tail(x);
 }
 
 // ln(1 + a / b), also where the quotient overflows.

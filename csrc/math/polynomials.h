@@ -55,6 +55,21 @@ UQ_FN T short_log_tail(T x) {
   return y;
 }
 
+// ln(1 + x) / x on [0, 1], within 5e-08
+template <class T>
+UQ_FN T log1p_tail(T x) {
+  T y = 5.253458e-03f;
+  y = y * x - 2.9588507e-02f;
+  y = y * x + 7.836167e-02f;
+  y = y * x - 1.367477e-01f;
+  y = y * x + 1.911143e-01f;
+  y = y * x - 2.484437e-01f;
+  y = y * x + 3.331927e-01f;
+  y = y * x - 4.9999502e-01f;
+  y = y * x + 1.0e+00f;
+  return y;
+}
+
 // h(x) - 1 / x - ln(x) on [0, 1], within 1.5e-07
 template <class T>
 UQ_FN T h_below_one(T x) {
@@ -143,6 +158,33 @@ UQ_FN T trigamma_tail(T x) {
   y = y * x - 3.3072107e-02f;
   y = y * x - 1.01131545e-05f;
   y = y * x + 1.6666673e-01f;
+  return y;
+}
+
+// ln(Gamma(1 / x) / Gamma(1 / x + 1 / 2)) - ln(x) / 2 on [0, 1], within 1e-07
+template <class T>
+UQ_FN T log_gamma_gap_tail(T x) {
+  T y = -2.945384e-04f;
+  y = y * x + 7.4483023e-04f;
+  y = y * x + 7.9572113e-04f;
+  y = y * x - 5.5124247e-03f;
+  y = y * x + 5.1830903e-05f;
+  y = y * x + 1.2499676e-01f;
+  y = y * x + 3.2874226e-08f;
+  return y;
+}
+
+// (psi(1 / x + 1 / 2) - psi(1 / x)) / x on [0, 1], within 1e-07
+template <class T>
+UQ_FN T digamma_gap_tail(T x) {
+  T y = 1.4192093e-03f;
+  y = y * x - 5.93445e-03f;
+  y = y * x + 8.354059e-03f;
+  y = y * x + 7.7614124e-04f;
+  y = y * x - 1.5957419e-02f;
+  y = y * x + 5.076988e-05f;
+  y = y * x + 1.24997325e-01f;
+  y = y * x + 5.0e-01f;
   return y;
 }
 

@@ -115,12 +115,16 @@ struct Heads {
 
   UQ_FN OneMember<Row> head(int k = 0) const { return {logits, k}; }
 
+  UQ_FN Pack scaled(Pack logit, int k) const {
+    return shared ? logit * row.get(EvidenceOperand::kMemberScale, 1, k) : logit;
+  }
+
   template <class At>
   UQ_FN Evidence load(const At& at, int k = 0) const {
     Pack logit = at.load(logits, k);
     if (center) logit = (logit - center_of(k).mean_logit) - center_of(k).mean_logit_error;
     const auto absent = logit == -kInfinity;
-    const Pack u = shared ? logit * row.get(EvidenceOperand::kMemberScale, 1, k) : logit;
+    const Pack u = scaled(logit, k);
     const Options& options = row.options();
     Pack value, derivative;
     if (options.activation == Activation::kExp) {
@@ -149,10 +153,10 @@ struct Heads {
   UQ_FN Heads(const Row& row, bool center, const CenterStats<Scalar>& lone_center)
       : row(row),
         logits(row.open(EvidenceOperand::kLogits)),
-        scale(row.get(EvidenceOperand::kScale, 1)),
-        prior(row.get(EvidenceOperand::kPrior, 0)),
+        scale(nan_if_negative(row.get(EvidenceOperand::kScale, 1))),
+        prior(nan_if_negative(row.get(EvidenceOperand::kPrior, 0))),
         shared(kMixture && row.has(EvidenceOperand::kMemberScale)),
-        positive(row.options().activation != Activation::kIdentity && !any((scale < 0.0f) | !(prior > 0.0f))),
+        positive(row.options().activation != Activation::kIdentity && !any(prior == 0.0f)),
         center(center),
         lone_center(lone_center) {}
 
@@ -270,8 +274,7 @@ struct Gate {
   template <class At>
   UQ_FN typename Row::Pack load(const At& at) const {
     if (!present) return 1.0f;
-    const auto gate = at.load(stream, 0);
-    return nan_unless(gate >= 0.0f, gate);
+    return nan_if_negative(at.load(stream, 0));
   }
 };
 

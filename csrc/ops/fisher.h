@@ -1,9 +1,9 @@
 // Gaussian likelihoods and their natural gradients.
 //
-// A row is the set of points that share a norm; they lie along its member and class axes.
+// A row is the set of points that share a norm.
 #pragma once
 
-#include "ops/row.h"
+#include "ops/points.h"
 
 namespace uq {
 
@@ -12,8 +12,8 @@ struct GaussianOperand {
   static constexpr int kMean = 0, kLogVar = 1, kTarget = 2, kMask = 3;
 };
 
-template <class Declared>
-struct GaussianOp : Op<Declared> {
+template <class Declared, template <class> class Base = Op>
+struct GaussianOp : Base<Declared> {
   static_assert(Declared::kMean == GaussianOperand::kMean && Declared::kLogVar == GaussianOperand::kLogVar &&
                 Declared::kTarget == GaussianOperand::kTarget && Declared::kMask == GaussianOperand::kMask);
 };
@@ -23,39 +23,30 @@ struct Points {
   using Pack = typename Row::Pack;
 
   struct Point {
-    Pack valid, log_var, residual, inv_std;
+    Pack log_var, residual;
+    WideExp<Pack> inv_std;
     Pack z;  // the standardised residual: it is in range even where its square or the variance is not
-    bool masked;
 
-    UQ_FN Pack zero_ignored(Pack x) const { return masked ? select(valid > 0.0f, x, 0.0f) : x; }
-    UQ_FN Pack nll(bool full) const { return 0.5f * z * z + (0.5f * log_var + (full ? 0.918938533f : 0.0f)); }
+    UQ_FN Pack nll(bool full, Pack weight = 1.0f) const {
+      return 0.5f * z * z + (0.5f * log_var + (full ? 0.918938533f : 0.0f)) * weight;
+    }
   };
 
-  typename Row::Stream mean, log_var, target, mask;
-  bool masked;
-  // A mean sums its terms already divided by their number, or huge ones would overflow.
-  float size, shrink;
+  typename Row::Stream mean, log_var, target;
+  PointMask<Row> mask;
 
   UQ_FN explicit Points(const Row& row)
       : mean(row.open(GaussianOperand::kMean)),
         log_var(row.open(GaussianOperand::kLogVar)),
         target(row.open(GaussianOperand::kTarget)),
-        mask(row.open(GaussianOperand::kMask)),
-        masked(row.has(GaussianOperand::kMask)),
-        size(float(row.call.members * row.call.classes)),
-        shrink(row.call.options.reduction == Reduction::kMean ? row.call.inv_members * row.call.inv_classes
-                                                              : 1) {}
+        mask(row, GaussianOperand::kMask) {}
 
+  // The residual is divided by σ^power.
   template <class At>
-  UQ_FN Point load(const At& at, int64_t k) const {
+  UQ_FN Point load(const At& at, int64_t k, float power = 1) const {
     const Pack s = at.load(log_var, k), residual = at.load(mean, k) - at.load(target, k);
-    const Pack inv_std = exp(clamp(-0.5f * s, kUnderflow, -kUnderflow));
-    const Pack valid = masked ? at.load(mask, k) : 1.0f;
-    return {valid, s, residual, inv_std, residual * inv_std, masked};
-  }
-
-  UQ_FN void contribute(Row& row, const Sum<Row>& loss, const Sum<Row>& count) const {
-    row.contribute(loss.value, (masked ? count.value : size) * shrink);
+    const WideExp<Pack> inv_std((-0.5f * power) * s);
+    return {s, residual, inv_std, inv_std.times(residual)};
   }
 };
 
@@ -79,8 +70,8 @@ struct Norms : NormStats<T> {
                                                (z_scale - z) * (z_scale + z)};
   }
 
-  template <class Point>
-  UQ_FN auto natural_gradients(const Point& point, Normalize normalize) const {
+  template <class Point, class Valid>
+  UQ_FN auto natural_gradients(const Point& point, const Valid& valid, Normalize normalize) const {
     auto s = scaled(point);
     if (normalize == Normalize::kPoint) {
       const auto shrink = reciprocal(clamp(abs(point.z), 1.0f, 1 / kTiny)), z = point.z * shrink;
@@ -89,7 +80,7 @@ struct Norms : NormStats<T> {
       const auto inverse = reciprocal(sqrt(max(kTiny, a * a + b * b)));
       s = {a * inverse, b * inverse};
     }
-    return decltype(s){point.zero_ignored(s.mean * inv_u), point.zero_ignored(s.log_var * inv_v)};
+    return decltype(s){valid.zero_ignored(s.mean * inv_u), valid.zero_ignored(s.log_var * inv_v)};
   }
 
   // Measures the row's norms and contributes its NLL. A second sweep rescales, if squares left the range.
@@ -102,13 +93,14 @@ struct Norms : NormStats<T> {
       row.sweep_members(
           [&](const auto& at, int64_t k) UQ_INLINE {
             const auto point = points.load(at, k);
+            const auto valid = points.mask.load(at, k);
             const auto s = scaled(point);
-            u_squares.add(at, point.zero_ignored(s.mean * s.mean));
-            v_squares.add(at, point.zero_ignored(s.log_var * s.log_var));
-            residuals.add(at, point.zero_ignored(abs(point.residual)));
-            zs.add(at, point.zero_ignored(abs(point.z)));
-            loss.add(at, point.zero_ignored(point.nll(row.call.options.full) * points.shrink));
-            if (points.masked) count.add(at, point.valid);
+            u_squares.add(at, valid.zero_ignored(s.mean * s.mean));
+            v_squares.add(at, valid.zero_ignored(s.log_var * s.log_var));
+            residuals.add(at, valid.zero_ignored(abs(point.residual)));
+            zs.add(at, valid.zero_ignored(abs(point.z)));
+            loss.add(at, valid.zero_ignored(point.nll(row.call.options.full) * points.mask.shrink));
+            if (valid.masked) count.add(at, valid.flag);
           },
           u_squares, v_squares, loss, count);
       if (batch && attempt == 0 &&
@@ -121,7 +113,7 @@ struct Norms : NormStats<T> {
         inv_u = inv_root(u_squares.value);
         inv_v = inv_root(v_squares.value);
       }
-      points.contribute(row, loss, count);
+      points.mask.contribute(row, loss, count);
       return;
     }
   }
@@ -133,11 +125,12 @@ struct Norms : NormStats<T> {
   template <class Row>
   UQ_FN void write(Row& row, const Points<Row>& points, int mean_operand, int log_var_operand,
                    T factor) const {
-    const auto means = row.open(mean_operand), log_vars = row.open(log_var_operand);
+    const OptionalStream<Row> means(row, mean_operand), log_vars(row, log_var_operand);
     row.sweep_members([&](const auto& at, int64_t k) UQ_INLINE {
-      const auto s = natural_gradients(points.load(at, k), row.call.options.normalize);
-      if (row.has(mean_operand)) at.store(means, k, s.mean * factor);
-      if (row.has(log_var_operand)) at.store(log_vars, k, s.log_var * factor);
+      const auto s =
+          natural_gradients(points.load(at, k), points.mask.load(at, k), row.call.options.normalize);
+      means.store(at, k, s.mean * factor);
+      log_vars.store(at, k, s.log_var * factor);
     });
   }
 };
@@ -172,52 +165,40 @@ struct Fisher8Loss : GaussianOp<declared::Fisher8Loss> {
   }
 };
 
-struct GaussianNll : GaussianOp<declared::GaussianNll> {
-  static bool combines_lanes(const Call& call) {
-    return !call.backward && call.options.reduction != Reduction::kNone;
-  }
-
+// The β-NLL weighs a point by σ^2β, which counts as a constant. Its root goes into z as part of one power of
+// σ, since either factor alone may overflow.
+struct GaussianNll : GaussianOp<declared::GaussianNll, PointLossOp> {
   template <class Pack>
-  UQ_FN static Pack weight(Pack log_var, float beta) {
-    return beta == 0 ? 1.0f : exp(clamp(beta * log_var, kUnderflow, -kUnderflow));
+  UQ_FN static Pack root_weight(Pack log_var, float beta) {
+    return beta == 0 ? 1.0f : exp(clamp((0.5f * beta) * log_var, kUnderflow, -kUnderflow));
   }
 
   template <class Row>
   UQ_FN static void forward(Row& row) {
     const Options& options = row.call.options;
     const Points<Row> points(row);
-    const auto losses = row.open(kLoss);
-    Sum<Row> total, count;
-    const auto step = [&](const auto& at, int64_t k) UQ_INLINE {
-      const auto point = points.load(at, k);
-      const auto loss = point.zero_ignored(point.nll(options.full) * weight(point.log_var, options.beta));
-      if (row.has(kLoss)) at.store(losses, k, loss);
-      total.add(at, loss * points.shrink);
-      if (points.masked) count.add(at, point.valid);
-    };
-    row.sweep_members_if(options.reduction != Reduction::kNone, step, total, count);
-    points.contribute(row, total, count);
+    points.mask.sweep_loss(row, [&](const auto& at, int64_t k) UQ_INLINE {
+      const auto point = points.load(at, k, options.beta_complement);
+      const auto root = root_weight(point.log_var, options.beta);
+      return point.nll(options.full, root * root);
+    });
   }
 
-  // ∂nll/∂mean = z / σ and ∂nll/∂log_var = (1 - z²) / 2. The weight of the β-NLL counts as a constant.
+  // Without the weight, ∂nll/∂mean = z / σ and ∂nll/∂log_var = (1 - z²) / 2.
   template <class Row>
   UQ_FN static void backward(Row& row) {
     using Pack = typename Row::Pack;
     const Options& options = row.call.options;
     const Points<Row> points(row);
-    const auto grad_loss = row.open(kLoss), means = row.open(gradient(kMean)),
-               log_vars = row.open(gradient(kLogVar));
-    const bool reduced = options.reduction != Reduction::kNone;
-    const auto grad_total = reduced ? row.get(kLoss, 0) * (row.mean_factor() * points.shrink) : 0.0f;
-    row.sweep_members([&](const auto& at, int64_t k) UQ_INLINE {
-      const auto point = points.load(at, k);
-      const Pack upstream =
-          (reduced ? Pack(grad_total) : at.load(grad_loss, k)) * weight(point.log_var, options.beta);
-      const Pack grad_mean = upstream * point.z * point.inv_std;
-      const Pack grad_log_var = 0.5f * upstream * (1.0f - point.z) * (1.0f + point.z);
-      if (row.has(gradient(kMean))) at.store(means, k, point.zero_ignored(grad_mean));
-      if (row.has(gradient(kLogVar))) at.store(log_vars, k, point.zero_ignored(grad_log_var));
-    });
+    const OptionalStream<Row> means(row, gradient(kMean)), log_vars(row, gradient(kLogVar));
+    const auto step = [&](const auto& at, int64_t k, const ValidPoints<Pack>& valid,
+                          Pack upstream) UQ_INLINE {
+      const auto point = points.load(at, k, options.beta_complement);
+      const Pack root = root_weight(point.log_var, options.beta);
+      means.store(at, k, valid.zero_ignored(point.inv_std.times(upstream * point.z)));
+      log_vars.store(at, k, valid.zero_ignored(0.5f * upstream * (root - point.z) * (root + point.z)));
+    };
+    points.mask.sweep_gradients(row, step);
   }
 };
 

@@ -13,7 +13,7 @@ struct Entropy : Op<declared::Entropy> {
     const Softmax<Row> softmax(row, kTemperature, true);
     const auto sums = sum_softmax(row, softmax, row.open(kLogits), 0);
     const auto stats = sums.stats();
-    row.put(kEntropy, sums.entropy(stats));
+    row.put(kEntropy, min(row.call.options.log_classes, sums.entropy(stats)));
     save(row, 0, stats);
   }
 
@@ -43,8 +43,8 @@ template <class Pack>
 struct Ratio {
   Pack value, excess, log;  // excess = value - 1
 
-  UQ_FN Ratio(Pack p, Pack inv_mean)
-      : value(p * inv_mean + kTiny), excess(minus_one(value)), log(log_of_ratio(value)) {}
+  UQ_FN explicit Ratio(Pack value) : value(value), excess(minus_one(value)), log(log_of_ratio(value)) {}
+  UQ_FN Ratio(Pack p, Pack inv_mean) : Ratio(p * inv_mean + kTiny) {}
   // For a member with nearly all the weight, whose p - m would be lost in the rounding of m.
   UQ_FN Ratio(Pack p, Pack inv_mean, Pack p_minus_mean)
       : value(p * inv_mean + kTiny), excess(p_minus_mean * inv_mean), log(log_of_ratio(value, excess)) {}
@@ -197,9 +197,10 @@ struct UncertaintyDecomposition : Op<declared::UncertaintyDecomposition> {
       row.update_stat(member_stats_at(k) + UQ_STAT(MemberStats, top_centered),
                       top_centered(member.top_centered, member.inv_sum, kl[k], off_top[k]));
     }
-    const Scalar epistemic = max(0.0f, divergence.value());
-    row.put(kTotal, aleatoric.value() + epistemic);
-    row.put(kAleatoric, aleatoric.value());
+    const float most = row.call.options.log_classes;
+    const Scalar epistemic = min(row.call.options.log_members, clamp(divergence.value(), 0, most));
+    row.put(kTotal, min(most, aleatoric.value() + epistemic));
+    row.put(kAleatoric, min(most, aleatoric.value()));
     row.put(kEpistemic, epistemic);
   }
 
@@ -337,7 +338,7 @@ struct JsDivergence : Op<declared::JsDivergence> {
          MemberStats<Scalar>{q_stats.row_max, q_stats.inv_sum, 0.0f, options.beta_complement, q_baseline,
                              top_centered(q_sums.rest(), q_stats.inv_sum, q_kl.value, q_off_top.value)});
     const Scalar divergence = options.beta * p_kl.value + options.beta_complement * q_kl.value;
-    ValidMask<Row>::from_mask(row, kMask).finish(row, max(0.0f, divergence));
+    ValidMask<Row>::from_mask(row, kMask).finish(row, clamp(divergence, 0, kLn2));
   }
 
   template <class Row>

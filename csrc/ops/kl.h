@@ -70,7 +70,7 @@ struct Penalty {
 
   UQ_FN Penalty(const Row& row, int kl_weight)
       : call(row.call),
-        weight(row.get(kl_weight, 0)),
+        weight(nan_if_negative(row.get(kl_weight, 0))),
         masks(row.call.options.kl_mask_target),
         active(any(!(weight == 0.0f))) {}
 

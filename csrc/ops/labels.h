@@ -34,7 +34,9 @@ struct HardLabels : ValidMask<Row> {
     return read<Declared>(row);
   }
 
-  UQ_FN Scalar weight(Row& row, int class_weight) const { return row.lookup(class_weight, this->label); }
+  UQ_FN Scalar weight(Row& row, int class_weight) const {
+    return nan_if_negative(row.lookup(class_weight, this->label));
+  }
 
   template <class At>
   UQ_FN OneHot<Scalar> load(const At&) const {
@@ -82,10 +84,14 @@ struct SoftLabels : ValidMask<Row> {
   // The mean of the class weights before smoothing. An invalid row's is 1, to keep NaN from other rows.
   UQ_FN Scalar weight(Row& row, int class_weight) const {
     if (!row.has(class_weight)) return 1.0f;
-    if (!per_class) return row.lookup(class_weight, this->label);
+    if (!per_class) return nan_if_negative(row.lookup(class_weight, this->label));
     const auto weights = row.open(class_weight);
     Sum<Row> sum;
-    row.sweep([&](const auto& at) { sum.add(at, at.load(stream, 0) * at.load(weights, 0)); }, sum);
+    const auto step = [&](const auto& at) {
+      const Pack y = at.load(stream, 0);
+      sum.add(at, select(y == 0.0f, 0.0f, y * nan_if_negative(at.load(weights, 0))));
+    };
+    row.sweep(step, sum);
     return select(this->label >= 0.0f, sum.value * inv_sum, 1.0f);
   }
 
@@ -113,7 +119,7 @@ struct SoftLabels : ValidMask<Row> {
     row.sweep(
         [&](const auto& at) {
           const Pack y = at.load(given, 0);
-          total.add(at, nan_unless(y >= 0.0f, y));
+          total.add(at, nan_if_negative(y));
           top.add(at, y);
         },
         total);

@@ -274,7 +274,7 @@ struct FisherProxy : Op<declared::FisherProxy> {
           },
           target, rest, squares);
       const auto total = target.value + rest.value;
-      const auto proxy = divide(rest.value * rest.value + squares.value, total * total);
+      const auto proxy = min(2.0f, divide(rest.value * rest.value + squares.value, total * total));
       row.put(kProxy, valid.zero_ignored(proxy), k);
       nan_or_zero = nan_or_zero + propagate_nan(proxy);
     }

@@ -90,6 +90,38 @@ struct MixtureUncertainty : MixtureOp<declared::MixtureUncertainty> {
     return UncertaintyStats<Scalar>{inv_gated + nan_or_zero, 0.0f, mean_strength.value() + nan_or_zero};
   }
 
+  // Probabilities this close to the largest may owe their order to the clip or to rounding.
+  static constexpr float kTied = 1 - 5e-7f;
+
+  // Among those classes, the first with the largest Σ w e^u / S: the evidence, unclipped and without the
+  // prior. It is kept as a logarithm, which for one head is the logit.
+  template <class Row, class Scalar>
+  UQ_FN static Scalar break_tie(Row& row, const Heads<Row, true>& heads, const Gate<Row>& gate,
+                                Scalar inv_gated, Scalar least_tied) {
+    using Pack = typename Row::Pack;
+    constexpr float kFar = 1e30f;
+    Argmax<Row> top;
+    row.sweep([&](const auto& at) UQ_INLINE {
+      Pack largest = -2 * kFar, sum = 0.0f;
+      UQ_ROLLED
+      for (int k = 0; k < row.call.members; ++k) {
+        const auto head = restore<HeadStats>(row, head_stats_at(k));
+        const Pack logit = heads.load(at, k).logit;
+        Pack term = select(logit == -kInfinity, -kFar, clamp(heads.scaled(logit, k), -kFar, kFar));
+        if (row.call.members > 1) {
+          term = select(head.weight > 0.0f, term + finite_log(head.weight * head.inv_strength), -kFar);
+        }
+        const Pack decay = exp(max(kUnderflow, -abs(term - largest)));
+        sum = select(term > largest, sum * decay + 1.0f, sum + decay);
+        largest = max(largest, term);
+      }
+      const Pack q = mean_probability(row, heads, at) * gate.load(at) * inv_gated;
+      top.add(at, select(q >= least_tied, largest + finite_log(sum), -kInfinity));
+    });
+    top.finish(row);
+    return top.index;
+  }
+
   template <class Row>
   UQ_FN static void forward(Row& row) {
     using Scalar = typename Row::Scalar;
@@ -104,6 +136,7 @@ struct MixtureUncertainty : MixtureOp<declared::MixtureUncertainty> {
     rest.clear();
     Sum<Row> gated_entropy, gated_rest;
     Argmax<Row> top;
+    typename Row::Pack runner_up = -kInfinity;  // in each lane
     row.sweep(
         [&](const auto& at) {
           const auto mean = mean_probability(row, heads, at), inv_mean = reciprocal(max(kTiny, mean));
@@ -122,13 +155,14 @@ struct MixtureUncertainty : MixtureOp<declared::MixtureUncertainty> {
             epistemic.add(at, k, information);
           }
           const auto q = mean * gate.load(at) * stats.inv_gated;
+          runner_up = max(runner_up, min(top.best, at.only(q, -kInfinity)));
           top.add(at, q);
           if (gate.present) {
             const auto q_rest = select(q > kConfident, 0.0f, q);
             gated_entropy.add(at, -q_rest * finite_log(q));
             gated_rest.add(at, q_rest);
           }
-          if (row.has(kProbs)) at.store(probs, 0, q);
+          if (row.has(kProbs)) at.store(probs, 0, min(1.0f, q));
         },
         gated_entropy, gated_rest);
     top.finish(row);
@@ -149,20 +183,27 @@ struct MixtureUncertainty : MixtureOp<declared::MixtureUncertainty> {
       mean_epistemic.add(head.weight * parts.epistemic);
     }
     const Scalar nan_or_zero = propagate_nan(stats.strength);
-    const Parts<Scalar> parts{max(0.0f, mean_aleatoric.value() + nan_or_zero),
-                              max(0.0f, mean_epistemic.value() + nan_or_zero)};
-    const Scalar total = parts.aleatoric + parts.epistemic;
+    const float most = row.call.options.log_classes;
+    const Parts<Scalar> parts{clamp(mean_aleatoric.value() + nan_or_zero, 0, most),
+                              clamp(mean_epistemic.value() + nan_or_zero, 0, most)};
+    const Scalar total = min(most, parts.aleatoric + parts.epistemic);
     stats.entropy =
-        gate.present ? max(0.0f, gated_entropy.value + confident_entropy(gated_rest.value)) : total;
+        gate.present ? clamp(gated_entropy.value + confident_entropy(gated_rest.value), 0, most) : total;
     save(row, 0, stats);
-    row.put_index(kPrediction, top.index);
     row.put(kConfidence, min(1.0f, top.value + nan_or_zero));
     row.put(kEntropy, stats.entropy);
     row.put(kTotal, total);
     row.put(kAleatoric, parts.aleatoric);
     row.put(kEpistemic, parts.epistemic);
     row.put(kStrength, stats.strength);
-    row.put(kVacuity, divide(float(row.call.classes) * heads.prior, stats.strength));
+    // Only negative evidence makes it more than 1.
+    const Scalar vacuity = divide(float(row.call.classes) * heads.prior, stats.strength);
+    row.put(kVacuity, row.options().activation == Activation::kIdentity ? vacuity : min(1.0f, vacuity));
+
+    const Scalar least_tied = kTied * top.value;
+    const bool tied =
+        row.any(row.max(select(top.best_index == top.index, runner_up, top.best)) >= least_tied);
+    row.put_index(kPrediction, tied ? break_tie(row, heads, gate, stats.inv_gated, least_tied) : top.index);
   }
 
   // The gradient of `entropy` and `probs` with respect to a class's gated probability g, before that is

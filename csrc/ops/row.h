@@ -41,6 +41,7 @@ struct Op : Declared {
   // faster kernels for its usual calls: those that have none of the unusual operands, and whose options
   // `assume_usual` leaves unchanged. Both are then constants to the compiler.
   static constexpr uint32_t kStreamed = 0;
+  static constexpr uint32_t kPacked = 0;  // the same for the CPU alone, which needs no `reading`
   static constexpr uint32_t unusual_operands(bool /*backward*/) { return 0; }
   UQ_HOST_FN static void assume_usual(Options&) {}
 
@@ -258,8 +259,7 @@ struct Weights {
     Compensated<typename Row::Scalar> sum;
     UQ_ROLLED
     for (int k = 0; k < row.call.members; ++k) {
-      const auto weight = row.get(operand, 1, k);
-      sum.add(nan_unless(weight >= 0.0f, weight));
+      sum.add(nan_if_negative(row.get(operand, 1, k)));
     }
     inv_sum = reciprocal(nan_unless(sum.value() < kInfinity, sum.value()));
   }

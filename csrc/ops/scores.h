@@ -54,7 +54,7 @@ struct TokenScores : Op<declared::TokenScores> {
     } else {
       put(kLogProb, 0.0f);
     }
-    put(kEntropy, sums.entropy(stats));
+    put(kEntropy, min(row.call.options.log_classes, sums.entropy(stats)));
     put(kLogsumexp, stats.row_max * inv_temperature + log_sum);
     put(kVarentropy, max(0.0f, variance) * (kLn2 * kLn2));
     put(kMeanLogit,

@@ -274,6 +274,22 @@ def test_scores_and_the_categorical_kl(z, offset):
         close(uq.kl_divergence(*z, temperature=2.0), wanted, floor=1e-14 * mp.sqrt(abs(wanted)) + 1e-28)
 
 
+@given(drawn(4, low=-27.6, high=27.6), st.sampled_from([1.0, -1.0, 0.0]))
+def test_the_normal_inverse_gamma(raw, sign):
+    raw = torch.cat([torch.where(raw[:3] > 0, raw[:3].exp(), raw[:3]), sign * raw[3:].exp()])
+    *positive, r = exact(raw)
+    nu, excess, beta = (mp.log1p(mp.exp(x)) for x in positive)
+    alpha, omega, zero = 1 + excess, 2 * beta * (1 + nu), 0 * raw[3]
+    nll = mp.log(mp.pi / nu) / 2 - alpha * mp.log(omega) + (alpha + 0.5) * mp.log(nu * r**2 + omega)
+    nll += mp.loggamma(alpha) - mp.loggamma(alpha + 0.5)
+    close(uq.evidential_regression_loss(zero, *raw, reg_weight=0), nll)
+    close(uq.evidential_regression_loss(zero, *raw, reg_weight=0.5), nll + abs(r) * (2 * nu + alpha) / 2)
+    result = uq.evidential_regression_uncertainty(zero, *raw[:3])
+    close(result.aleatoric, beta / excess, floor=0)
+    close(result.epistemic, beta / (nu * excess), floor=0)
+    close(result.total, beta * (1 + nu) / (nu * excess), floor=0)
+
+
 @dropped_gradients
 def test_gaussian_family():
     mean, log_var, target = (x.requires_grad_() for x in logits(3, 6, 2).double())

@@ -35,6 +35,11 @@ def gaussian_nll(x, log_var):
     return 1e-5 * x.abs() + 1e-6 * (2 + log_var.abs())
 
 
+def regression_nll(x, scale):
+    """`scale` is Ω / να."""
+    return 1e-5 * x.abs() + 2e-6 * (1 + scale.log().abs())
+
+
 def relative(x):
     """Probabilities, strengths and preconditioned gradients."""
     return 1e-5 * x.abs() + 1e-30

@@ -16,6 +16,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ALIGNED = ("wide", "medium")
 # They read partial sums, a few numbers for each program of the launch before.
 FINISHING = ("write_total", "fisher8_loss_forward")
+# A row is one number of each member, so a thread has no vector to load.
+ONE_CLASS = ("sigmoid_decomposition_forward", "sigmoid_decomposition_backward")
 # test_schedules.py compiles these for sm_90.
 TUNED = (
     "dirichlet_kl",
@@ -34,7 +36,7 @@ def findings(code, aligned):
     checks = {
         "spills": code.spills,
         "float64": code.float64,
-        "narrow loads": aligned and not code.wide_loads and code.name not in FINISHING,
+        "narrow loads": aligned and not code.wide_loads and code.name not in (*FINISHING, *ONE_CLASS),
         "bloated": code.instructions > MOST_INSTRUCTIONS,
     }
     return [name for name, failed in checks.items() if failed]
@@ -114,6 +116,6 @@ def test_no_batch_size_or_scalar_compiles_anew(in_compiler, target, kernel):
     for rows, scalar in [(2, 0.5), (16, 1.0), (17, 1e-3), (4099, 1.5)]:
         assert keys(rows, 16, scalar) == first
     assert keys(1, 16, 1.0, dtype=torch.float16) != first
-    # Wide loads need a multiple of 8 points, so a Gaussian kernel has a second variant for other counts.
+    # Wide loads need a multiple of 8 points, so a pointwise kernel has a second variant for other counts.
     variants = {tuple(keys(rows, 3, 1.0)) for rows in (1, 2, 3, 4, 8, 16, 17, 4099)}
-    assert len(variants) == (2 if kernel.startswith(("fisher8", "fisher_pre", "gaussian")) else 1)
+    assert len(variants) == (2 if OPS[kernel.partition(":")[0]].pointwise else 1)

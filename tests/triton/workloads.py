@@ -139,6 +139,34 @@ def _kl_divergence(w):
     return uq.kl_divergence(w.tensor("rc"), w.tensor("rc"), dim=1, **{"temperature": w.scalar, **options})
 
 
+def _sigmoid_decomposition(w):
+    z = w.tensor("krc") / 2
+    options = w.extra(weights=w.tensor("krc").detach(), from_logits=False, return_probs=True, temperature=1.0)
+    return uq.uncertainty_decomposition(z, sigmoid=True, member_dim=0, **{"temperature": w.scalar, **options})
+
+
+def _streaming(sigmoid):
+    def update_twice(w):
+        options = {"temperature": w.scalar, **w.extra(from_logits=False, temperature=1.0)}
+        stream = uq.StreamingDecomposition(sigmoid=sigmoid, dim=1, **options)
+        stream.update(w.tensor("rc") / 2)
+        stream.update(w.tensor("rc") / 2, w.scalar)
+        return stream.compute()
+
+    return update_twice
+
+
+def _normal_inverse_gamma(w):
+    return w.tensor("rc"), w.tensor("rc"), w.tensor("rc") + 1, w.tensor("rc")
+
+
+def _regression_loss(w):
+    options = w.extra(mask=w.tensor("rc") > 0.6, activation="identity", reduction="none")
+    return uq.evidential_regression_loss(
+        *_normal_inverse_gamma(w), w.tensor("rc").detach(), reg_weight=w.scalar, **options
+    )
+
+
 def _gaussian(op, **options):
     return lambda w: op(*w.points(), **w.extra(mask=w.tensor("rc") > 0.6, **options))
 
@@ -169,4 +197,12 @@ KERNELS = {
         w.tensor("rc"), w.labels(), label_smoothing=w.scalar / 2, dim=1
     ),
     "soft_mixture_loss": _soft_mixture_loss,
+    "sigmoid_entropy": lambda w: uq.entropy(w.tensor("rc"), temperature=w.scalar, sigmoid=True),
+    "sigmoid_decomposition": _sigmoid_decomposition,
+    "streaming_update": _streaming(sigmoid=False),
+    "sigmoid_streaming_update": _streaming(sigmoid=True),
+    "evidential_regression_loss": _regression_loss,
+    "evidential_regression_uncertainty": lambda w: uq.evidential_regression_uncertainty(
+        *_normal_inverse_gamma(w), **w.extra(activation="identity")
+    ),
 }

@@ -16,6 +16,7 @@ from .evidence import lack_of_evidence
 
 Activation = Literal["exp", "softplus", "relu", "identity"]
 DataTerm = Literal["log", "brier", "mse", "digamma"]
+RegressionActivation = Literal["softplus", "identity"]
 Normalize = Literal["batch", "point", "none"]
 
 MAX_CLIP = 60.0  # MAX_CLASSES concentrations of exp(60) still sum to a float32
@@ -32,6 +33,7 @@ CENTER = Option("center", "bool", default=False)
 KL_MASK_TARGET = Option("kl_mask_target", "bool")
 LABEL_SMOOTHING = Option("label_smoothing", "float")
 BETA = Option("beta", "float")
+FROM_LOGITS = Option("from_logits", "bool")
 RETURN_PROBS = Option("return_probs", "bool")
 
 LOGITS = Operand("logits", Axes.ALL)
@@ -51,6 +53,7 @@ KL_WEIGHT = Operand(
 TEMPERATURE = Operand(
     "temperature", Axes.SCALAR, Kind.CONSTANT, how_to_learn="leave it out and pass logits / temperature"
 )
+POINT_MASK = Operand("mask", Axes.ALL, Kind.MASK, optional=True)
 PROBS = Operand("probs", Axes.ROW_CLASS, enabled_by=RETURN_PROBS.name)
 
 SOFTMAX_STATS = Stats("SoftmaxStats", "row_max inv_sum mean_exponent")
@@ -64,6 +67,10 @@ LABEL_STATS = Stats("LabelStats", "top_label inv_label_sum label_rest")
 
 def per_row(*names: str) -> tuple[Operand, ...]:
     return tuple(Operand(name, Axes.ROW) for name in names)
+
+
+def per_point(*names: str) -> tuple[Operand, ...]:
+    return tuple(Operand(name, Axes.ALL) for name in names)
 
 
 def with_soft_target(loss: Op) -> tuple[Operand, ...]:
@@ -99,6 +106,11 @@ def soft_label_options(target: Tensor, label_smoothing: float) -> Options:
     if has_tangent or (target.requires_grad and torch.is_grad_enabled()):
         raise ValueError("target gets no gradient, but it requires one; pass target.detach()")
     return (label_smoothing,)
+
+
+def check_temperature_applies(temperature: Tensor | float, from_logits: bool) -> None:
+    if not from_logits and (isinstance(temperature, Tensor) or temperature != 1):
+        raise ValueError(f"temperature must be the number 1 with from_logits=False, got {temperature}")
 
 
 def member_axis(member_dim: int) -> int:

@@ -14,10 +14,9 @@ from ..runtime.declaration import OUTPUT_DIM, REDUCTION, Axes, Kind, Op, Operand
 from ..runtime.dispatch import check_and_warn, run
 from ..runtime.registration import register
 from ..scaling.fisher import GradientOverride, rescale_across_ranks_
-from .common import BETA, Normalize, Reduction
+from .common import BETA, POINT_MASK, Normalize, Reduction
 
 _TARGET = Operand("target", Axes.ALL, Kind.CONSTANT, how_to_learn="pass mean - target, and zeros as target")
-_MASK = Operand("mask", Axes.ALL, Kind.MASK, optional=True)
 _NORMALIZE = Option("normalize", "str", get_args(Normalize))
 _FULL = Option("full", "bool")
 
@@ -29,7 +28,7 @@ def _constants(*names: str) -> tuple[Operand, ...]:
 FISHER_PRECONDITION = register(
     Op(
         reference.fisher_precondition,
-        inputs=(*_constants("mean", "log_var", "target"), _MASK),
+        inputs=(*_constants("mean", "log_var", "target"), POINT_MASK),
         outputs=_constants("natural_grad_mean", "natural_grad_log_var"),
         options=(OUTPUT_DIM, _NORMALIZE),
     )
@@ -74,7 +73,7 @@ def fisher_precondition(
 FISHER8_LOSS = register(
     Op(
         reference.fisher8_loss,
-        inputs=(Operand("mean", Axes.ALL), Operand("log_var", Axes.ALL), _TARGET, _MASK),
+        inputs=(Operand("mean", Axes.ALL), Operand("log_var", Axes.ALL), _TARGET, POINT_MASK),
         outputs=(Operand("loss", Axes.ALL),),
         options=(OUTPUT_DIM, _NORMALIZE, _FULL, replace(REDUCTION, choices=("mean",))),
         row_stats=(Stats("NormStats", "residual_scale z_scale inv_u inv_v"),),

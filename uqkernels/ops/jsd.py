@@ -1,28 +1,42 @@
 """Entropy, the Jensen-Shannon and KL divergences, and the decomposition of an ensemble's uncertainty."""
 
 from collections.abc import Sequence
-from typing import Literal, overload
+from dataclasses import replace
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from ..reference import jsd as reference
 from ..reference import scores as scores_reference
-from ..runtime.checks import number, scalar
-from ..runtime.declaration import DIM, MEMBER_DIM, REDUCTION, Axes, Kind, Op, Operand, Option, Stats
+from ..runtime.checks import check_axis, check_tensor, number, scalar
+from ..runtime.declaration import (
+    DIM,
+    MEMBER_DIM,
+    OUTPUT_DIM,
+    REDUCTION,
+    Axes,
+    Kind,
+    Op,
+    Operand,
+    Stats,
+)
 from ..runtime.dispatch import run
 from ..runtime.registration import register
-from ..scaling.chunked import stack_members
+from ..scaling.chunked import ChunkedLogits, stack_members
 from ..scaling.linear_logits import LinearLogits
 from .common import (
     BETA,
+    FROM_LOGITS,
     LOGITS,
     PROBS,
     RETURN_PROBS,
     SOFTMAX_STATS,
     TEMPERATURE,
     Reduction,
+    check_temperature_applies,
     member_axis,
+    per_point,
     per_row,
 )
 from .results import Decomposition, DecompositionWithProbs
@@ -42,8 +56,14 @@ ENTROPY = register(
     )
 )
 
+SIGMOID_ENTROPY = register(
+    Op(reference.sigmoid_entropy, inputs=ENTROPY.inputs, outputs=per_point("entropy"), options=(OUTPUT_DIM,))
+)
 
-def entropy(logits: Tensor | LinearLogits, *, temperature: Tensor | float = 1.0, dim: int = -1) -> Tensor:
+
+def entropy(
+    logits: Tensor | LinearLogits, *, temperature: Tensor | float = 1.0, sigmoid: bool = False, dim: int = -1
+) -> Tensor:
     """The entropy of each row's softmax, which is never stored.
 
         p = softmax(logits / temperature)        H(p) = −Σ p ln p
@@ -51,17 +71,29 @@ def entropy(logits: Tensor | LinearLogits, *, temperature: Tensor | float = 1.0,
     Args:
         logits: `[..., C]`, a tensor or `LinearLogits`. A logit of `-inf` has probability 0.
         temperature: a positive number or a 0-d tensor, which gets no gradient.
+        sigmoid: makes each logit a Bernoulli of its own, as in binary and multi-label tasks. There is then no
+            class axis.
         dim: the class axis, shown last in these shapes.
 
     Returns:
-        `[...]`, in nats.
+        `[...]`, in nats; with `sigmoid`, of the logits' shape.
 
     Example:
         >>> import torch, uqkernels
         >>> uqkernels.entropy(torch.tensor([[0.0, 0.0], [3.0, 0.0]]))
         tensor([0.6931, 0.1909])
+        >>> uqkernels.entropy(torch.tensor([0.0, 3.0]), sigmoid=True)
+        tensor([0.6931, 0.1909])
     """
-    return run(ENTROPY, (logits, scalar("temperature", temperature, above=0)), (dim,))[0]
+    temperature = scalar("temperature", temperature, above=0)
+    if sigmoid:
+        return run(SIGMOID_ENTROPY, (_stored(logits), temperature), (None,))[0]
+    return run(ENTROPY, (logits, temperature), (dim,))[0]
+
+
+def _stored(logits: Any) -> Tensor:
+    """Where the results are as large as the logits, chunks would save little."""
+    return logits.materialize() if isinstance(logits, ChunkedLogits) else logits
 
 
 UNCERTAINTY_DECOMPOSITION = register(
@@ -73,10 +105,19 @@ UNCERTAINTY_DECOMPOSITION = register(
             Operand("weights", Axes.ROW_MEMBER, Kind.CONSTANT, optional=True, shared_axes=Axes.MEMBER),
         ),
         outputs=(*per_row("total", "aleatoric", "epistemic"), PROBS),
-        options=(DIM, MEMBER_DIM, Option("from_logits", "bool"), RETURN_PROBS),
+        options=(DIM, MEMBER_DIM, FROM_LOGITS, RETURN_PROBS),
         member_stats=(ENSEMBLE_STATS,),
         light=True,
         has_sigmoid_form=True,
+    )
+)
+# A row is one logit of every member, so its class axis has size 1.
+SIGMOID_DECOMPOSITION = register(
+    Op(
+        reference.sigmoid_decomposition,
+        inputs=UNCERTAINTY_DECOMPOSITION.inputs,
+        outputs=(*per_row("total", "aleatoric", "epistemic"), replace(PROBS, axes=Axes.ROW)),
+        options=UNCERTAINTY_DECOMPOSITION.options,
     )
 )
 
@@ -88,6 +129,7 @@ def uncertainty_decomposition(
     *,
     temperature: Tensor | float = ...,
     from_logits: bool = ...,
+    sigmoid: bool = ...,
     return_probs: Literal[True],
     member_dim: int,
     dim: int = ...,
@@ -99,6 +141,7 @@ def uncertainty_decomposition(
     *,
     temperature: Tensor | float = ...,
     from_logits: bool = ...,
+    sigmoid: bool = ...,
     return_probs: bool = ...,
     member_dim: int,
     dim: int = ...,
@@ -109,6 +152,7 @@ def uncertainty_decomposition(
     *,
     temperature: Tensor | float = 1.0,
     from_logits: bool = True,
+    sigmoid: bool = False,
     return_probs: bool = False,
     member_dim: int,
     dim: int = -1,
@@ -126,6 +170,8 @@ def uncertainty_decomposition(
         weights: `[..., K]` or `[K]`, non-negative. None is uniform. They get no gradient.
         temperature: a positive number or a 0-d tensor, which gets no gradient.
         from_logits: False takes probabilities, zeros included, and divides each row by its sum.
+        sigmoid: makes each logit, or probability, a Bernoulli of its own, as in binary and multi-label tasks.
+            There is then no class axis, and every field keeps all axes but the members'.
         return_probs: whether to return `probs` too.
         member_dim: the axis of the members, shown as K in these shapes.
         dim: the class axis, shown last.
@@ -141,12 +187,18 @@ def uncertainty_decomposition(
         (tensor(0.6931), tensor(0.1909), tensor(0.5023))
     """
     temperature = scalar("temperature", temperature, above=0)
-    if not from_logits and (isinstance(temperature, Tensor) or temperature != 1):
-        raise ValueError(f"temperature must be the number 1 with from_logits=False, got {temperature}")
+    check_temperature_applies(temperature, from_logits)
     if isinstance(weights, Tensor) and weights.requires_grad and torch.is_grad_enabled():
         raise ValueError("weights get no gradient from uncertainty_decomposition; pass weights.detach()")
     options = (dim, member_axis(member_dim), from_logits, return_probs)
     members = stack_members(logits, member_dim) if isinstance(logits, (list, tuple)) else logits
+    if sigmoid:
+        members = _stored(members)
+        check_tensor("logits", members)
+        check_axis("member_dim", member_dim, "logits", members)
+        options = (-1, member_dim % members.dim(), from_logits, return_probs)
+        inputs = (members.unsqueeze(-1), temperature, weights)
+        return Decomposition(*run(SIGMOID_DECOMPOSITION, inputs, options))
     return Decomposition(*run(UNCERTAINTY_DECOMPOSITION, (members, temperature, weights), options))
 
 

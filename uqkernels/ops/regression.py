@@ -1,13 +1,128 @@
-"""Uncertainty in regression: an ensemble of Gaussians."""
+"""Uncertainty in regression: a normal-inverse-gamma distribution, or an ensemble of Gaussians."""
 
 import math
+from dataclasses import replace
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from ..runtime.checks import check_axis, check_tensor
+from ..reference import regression as reference
+from ..runtime.checks import check_axis, check_tensor, scalar
+from ..runtime.declaration import OUTPUT_DIM, REDUCTION, Axes, Kind, Op, Operand
+from ..runtime.dispatch import run
+from ..runtime.registration import register
 from ..runtime.storage import check_storage
+from .common import ACTIVATION, POINT_MASK, Reduction, RegressionActivation, per_point
 from .results import GaussianDecomposition
+
+_ACTIVATION = replace(ACTIVATION, choices=get_args(RegressionActivation))
+
+EVIDENTIAL_REGRESSION_LOSS = register(
+    Op(
+        reference.evidential_regression_loss,
+        inputs=(
+            *per_point("gamma", "nu", "alpha", "beta"),
+            Operand(
+                "target", Axes.ALL, Kind.CONSTANT, how_to_learn="pass gamma - target, and zeros as target"
+            ),
+            POINT_MASK,
+            Operand("reg_weight", Axes.SCALAR, Kind.CONSTANT),
+        ),
+        outputs=per_point("loss"),
+        options=(OUTPUT_DIM, _ACTIVATION, REDUCTION),
+    )
+)
+
+
+def evidential_regression_loss(
+    gamma: Tensor,
+    nu: Tensor,
+    alpha: Tensor,
+    beta: Tensor,
+    target: Tensor,
+    *,
+    reg_weight: Tensor | float = 0.01,
+    activation: RegressionActivation = "softplus",
+    mask: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """The loss of deep evidential regression: the NLL of a normal-inverse-gamma, and a penalty on evidence.
+
+    With r = target − γ and Ω = 2β (1 + ν), in a form that does not cancel at large α:
+
+        nll = ln(π Ω / ν) / 2 + (α + 1/2) ln(1 + ν r² / Ω) + ln Γ(α) − ln Γ(α + 1/2)
+        loss = nll + reg_weight · |r| (2ν + α)
+
+    Args:
+        gamma: `[...]`, the predicted means.
+        nu: `[...]`, the evidence for the mean, before the activation.
+        alpha: `[...]`, the shape of the variance's inverse gamma, likewise.
+        beta: `[...]`, its scale, likewise.
+        target: `[...]`; it gets no gradient.
+        reg_weight: a number of at least 0, or a 0-d tensor, which gets no gradient.
+        activation: "softplus" takes a network's raw outputs, and adds 1 to α. "identity" takes ν > 0, α ≥ 1
+            and β > 0 as they are; any other point is NaN.
+        mask: `[...]`, bool; true where a point is valid.
+        reduction: "mean" over the valid points, "sum" or "none".
+
+    Returns:
+        A 0-d tensor, or `[...]` with `reduction="none"`.
+
+    Example:
+        >>> import torch, uqkernels
+        >>> gamma, nu, alpha, beta, target = torch.tensor([0.0, 1.0, 1e6, 1e6, 1.0])
+        >>> uqkernels.evidential_regression_loss(
+        ...     gamma, nu, alpha, beta, target, reg_weight=0, activation="identity"
+        ... )
+        tensor(1.5155)
+    """
+    inputs = (gamma, nu, alpha, beta, target, mask, scalar("reg_weight", reg_weight, least=0))
+    return run(EVIDENTIAL_REGRESSION_LOSS, inputs, (None, activation, reduction))[0]
+
+
+EVIDENTIAL_REGRESSION_UNCERTAINTY = register(
+    Op(
+        reference.evidential_regression_uncertainty,
+        inputs=per_point("nu", "alpha", "beta"),
+        outputs=per_point("total", "aleatoric", "epistemic"),
+        options=(OUTPUT_DIM, _ACTIVATION),
+    )
+)
+
+
+def evidential_regression_uncertainty(
+    gamma: Tensor, nu: Tensor, alpha: Tensor, beta: Tensor, *, activation: RegressionActivation = "softplus"
+) -> GaussianDecomposition:
+    """The prediction and variances of a normal-inverse-gamma. Pass the activation it was trained with.
+
+        mean = γ        aleatoric = β / (α − 1)        epistemic = β / (ν (α − 1))
+
+    A variance stops at 1e38, where its gradient is 0.
+
+    Args:
+        gamma: `[...]`, the predicted means.
+        nu: `[...]`, the evidence for the mean, before the activation.
+        alpha: `[...]`, the shape of the variance's inverse gamma, likewise.
+        beta: `[...]`, its scale, likewise.
+        activation: "softplus" takes a network's raw outputs, and adds 1 to α. "identity" takes ν > 0, α ≥ 1
+            and β > 0 as they are; any other point's variances are NaN.
+
+    Returns:
+        A `GaussianDecomposition`. Each field is `[...]`, and `mean` is `gamma` itself if that is float32.
+
+    Example:
+        >>> import torch, uqkernels
+        >>> parameters = torch.tensor([5.0, 4.0, 3.0, 2.0])
+        >>> result = uqkernels.evidential_regression_uncertainty(*parameters, activation="identity")
+        >>> result.mean, result.aleatoric, result.epistemic
+        (tensor(5.), tensor(1.), tensor(0.2500))
+    """
+    _check_floating("gamma", gamma)
+    _check_like("nu", nu, "gamma", gamma)
+    variances = run(EVIDENTIAL_REGRESSION_UNCERTAINTY, (nu, alpha, beta), (None, activation))
+    dtype = torch.promote_types(gamma.dtype, variances[0].dtype)
+    return GaussianDecomposition(*[x.to(dtype) for x in (gamma, *variances)])
 
 
 def gaussian_decomposition(

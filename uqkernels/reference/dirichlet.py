@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .labels import SoftLabels
-from .rows import blank, blank_optional, nan_unless
+from .rows import blank, blank_optional, nan_if_negative, nan_unless
 from .special import categorical_kl, digamma_remainder, never_negative, stirling_remainder
 
 
@@ -34,8 +34,10 @@ def concentration_of(
         evidence = u.relu() if activation == "relu" else u
     evidence = torch.where(absent, 0.0, evidence)
     if scale is not None:
-        evidence = evidence * scale.reshape(scale.shape + (1,) * (evidence.dim() - scale.dim()))
-    return _positive(evidence + prior)
+        evidence = evidence * nan_if_negative(scale).reshape(
+            scale.shape + (1,) * (evidence.dim() - scale.dim())
+        )
+    return _positive(evidence + nan_if_negative(prior))
 
 
 def _positive(alpha: Tensor) -> Tensor:
@@ -47,7 +49,7 @@ def normalized(x: Tensor) -> Tensor:
 
 
 def gated(p: Tensor, gate: Tensor | None) -> Tensor:
-    return p if gate is None else normalized(p * nan_unless(gate >= 0, gate))
+    return p if gate is None else normalized(p * nan_if_negative(gate))
 
 
 def kl_between(alpha: Tensor, beta: Tensor) -> Tensor:
@@ -76,7 +78,7 @@ def kl_to_uniform(alpha: Tensor) -> Tensor:
 def kl_penalty(alpha: Tensor, y: Tensor, complement: Tensor, kl_weight: Tensor, mask_target: bool) -> Tensor:
     """A weight of 0 skips the term, whatever `alpha` holds."""
     seen = y + complement * alpha if mask_target else alpha
-    return kl_weight * kl_to_uniform(torch.where(kl_weight == 0, 1.0, seen))
+    return nan_if_negative(kl_weight) * kl_to_uniform(torch.where(kl_weight == 0, 1.0, seen))
 
 
 def dirichlet_kl(alpha: Tensor) -> tuple[Tensor]:

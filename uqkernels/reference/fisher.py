@@ -12,12 +12,16 @@ from .rows import blank
 
 
 def _residuals(
-    mean: Tensor, log_var: Tensor, target: Tensor, mask: Tensor | None
+    mean: Tensor, log_var: Tensor, target: Tensor, mask: Tensor | None, beta: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Which points count, and their log variance, residual and squared standardised residual."""
+    """Which points count, and their log variance, residual and squared standardised residual.
+
+    The last has the β-NLL's weight, as part of one power, since either factor alone may overflow.
+    """
     counts = torch.ones_like(mean, dtype=torch.bool) if mask is None else mask
     log_var, residual = blank(counts, log_var), blank(counts, mean - target)
-    return counts, log_var, residual, (residual * (-log_var / 2).exp()).square()
+    exponent = -log_var if beta == 0 else beta * log_var.detach() - log_var
+    return counts, log_var, residual, (residual * (exponent / 2).exp()).square()
 
 
 def _unit(x: Tensor, dim: int) -> Tensor:
@@ -41,10 +45,9 @@ def fisher_precondition(
 def gaussian_nll(
     mean: Tensor, log_var: Tensor, target: Tensor, mask: Tensor | None, *, beta: float, full: bool
 ) -> tuple[Tensor, Tensor]:
-    counts, log_var, _, squared = _residuals(mean, log_var, target, mask)
-    nll = (log_var + squared + (math.log(2 * math.pi) if full else 0.0)) / 2
-    if beta != 0:
-        nll = nll * (beta * log_var.detach()).exp()
+    counts, log_var, _, squared = _residuals(mean, log_var, target, mask, beta)
+    weight = 1.0 if beta == 0 else (beta * log_var.detach()).exp()
+    nll = (squared + (log_var + (math.log(2 * math.pi) if full else 0.0)) * weight) / 2
     return torch.where(counts, nll, 0.0), counts.to(nll.dtype)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .dirichlet import normalized
 from .rows import blank, member_weights, mix, nan_unless
-from .special import categorical_kl, never_negative, shannon_entropy
+from .special import at_most, categorical_kl, never_negative, shannon_entropy
 
 
 def shifted_logits(logits: Tensor, temperature: Tensor) -> Tensor:
@@ -26,12 +26,31 @@ def _softmax(logits: Tensor, temperature: Tensor) -> Tensor:
     return shifted_logits(logits, temperature).softmax(-1)
 
 
-def _decompose(p: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def probabilities(x: Tensor, temperature: Tensor, from_logits: bool) -> Tensor:
+    if from_logits:
+        return _softmax(x, temperature)
+    valid = (x >= 0) & (x < math.inf) & (temperature == 1)
+    # The selection makes the gradient at a probability of 0 vanish.
+    return normalized(nan_unless(valid, torch.where(x == 0, 0.0, x)))
+
+
+def bernoulli(x: Tensor, temperature: Tensor, from_logits: bool) -> Tensor:
+    """p and 1 − p of each number, along a new last axis."""
+    if from_logits:
+        # The larger of the two logits is 0, so that +inf is certainty too.
+        return _softmax(
+            torch.stack([torch.where(x > 0, 0.0, x), torch.where(x > 0, -x, 0.0)], -1), temperature
+        )
+    x = torch.where((x == 0) | (x == 1), x.detach(), x)
+    return probabilities(torch.stack([x, 1 - x], -1), temperature, from_logits)
+
+
+def decompose(p: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     w = member_weights(weights, p)
     mean = mix(w, p)
     aleatoric = (w * shannon_entropy(p)).sum(-1)
     epistemic = never_negative((w * categorical_kl(p, mean.unsqueeze(-2))).sum(-1))
-    return aleatoric + epistemic, aleatoric, epistemic, mean
+    return aleatoric + epistemic, aleatoric, epistemic, at_most(mean, 1)
 
 
 def entropy(logits: Tensor, temperature: Tensor) -> tuple[Tensor]:
@@ -41,11 +60,19 @@ def entropy(logits: Tensor, temperature: Tensor) -> tuple[Tensor]:
 def uncertainty_decomposition(
     logits: Tensor, temperature: Tensor, weights: Tensor | None, *, from_logits: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if from_logits:
-        return _decompose(_softmax(logits, temperature), weights)
-    valid = (logits >= 0) & (logits < math.inf) & (temperature == 1)
-    # The selection makes the gradient at a probability of 0 vanish.
-    return _decompose(normalized(nan_unless(valid, torch.where(logits == 0, 0.0, logits))), weights)
+    return decompose(probabilities(logits, temperature, from_logits), weights)
+
+
+def sigmoid_entropy(logits: Tensor, temperature: Tensor) -> tuple[Tensor]:
+    return (shannon_entropy(bernoulli(logits, temperature, True)),)
+
+
+def sigmoid_decomposition(
+    logits: Tensor, temperature: Tensor, weights: Tensor | None, *, from_logits: bool
+) -> tuple[Tensor, ...]:
+    """The class axis has size 1."""
+    *scores, probs = decompose(bernoulli(logits[..., 0], temperature, from_logits), weights)
+    return *scores, probs[..., 0]
 
 
 def js_divergence(
@@ -54,5 +81,5 @@ def js_divergence(
     counts = p_logits.new_ones(p_logits.shape[:-1], dtype=torch.bool) if mask is None else mask
     p = _softmax(blank(counts, torch.stack([p_logits, q_logits], -2)), temperature)
     one = p.new_ones(())
-    _, _, divergence, _ = _decompose(p, torch.stack([one * beta, one * (1 - beta)]))
+    _, _, divergence, _ = decompose(p, torch.stack([one * beta, one * (1 - beta)]))
     return torch.where(counts, divergence, 0.0), counts.to(p.dtype)

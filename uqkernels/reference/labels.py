@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .rows import Labels, blank, nan_unless, split_at
+from .rows import Labels, blank, nan_if_negative, nan_unless, split_at
 from .special import never_negative
 
 
@@ -48,5 +48,5 @@ class SoftLabels(NamedTuple):
         """The mean of the class weights before smoothing. An invalid row's is 1, to affect no other row."""
         if class_weight is None:
             return 1.0
-        weights = torch.where(self.unsmoothed == 0, 0.0, self.unsmoothed * class_weight)
+        weights = torch.where(self.unsmoothed == 0, 0.0, self.unsmoothed * nan_if_negative(class_weight))
         return torch.where(self.top.in_range, weights.sum(-1), 1.0)

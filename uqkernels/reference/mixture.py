@@ -10,7 +10,15 @@ from torch import Tensor
 from .dirichlet import centered, concentration_of, gated, kl_between, kl_penalty, normalized
 from .labels import SoftLabels
 from .rows import Labels, blank, blank_optional, member_weights, mix, nan_unless
-from .special import categorical_kl, g, never_negative, shannon_entropy
+from .special import at_most, categorical_kl, g, never_negative, shannon_entropy
+
+
+def _head_logits(logits: Tensor, member_scale: Tensor | None, center: bool) -> Tensor:
+    logits = centered(logits) if center else logits
+    if member_scale is None:
+        return logits
+    absent = logits == -math.inf
+    return torch.where(absent, -math.inf, torch.where(absent, 0.0, logits) * member_scale.unsqueeze(-1))
 
 
 def head_concentrations(
@@ -27,12 +35,7 @@ def head_concentrations(
     if counts is not None:
         logits = blank(counts, logits)
         member_scale, scale = blank_optional(counts, member_scale), blank_optional(counts, scale)
-    if center:
-        logits = centered(logits)
-    if member_scale is not None:
-        absent = logits == -math.inf
-        logits = torch.where(absent, -math.inf, torch.where(absent, 0.0, logits) * member_scale.unsqueeze(-1))
-    return concentration_of(logits, scale, prior, activation, clip)
+    return concentration_of(_head_logits(logits, member_scale, center), scale, prior, activation, clip)
 
 
 def mixture_loss(
@@ -90,6 +93,17 @@ def mixture_target_kl(
     return labels.finish((kl_between(alpha, wanted) if reverse else kl_between(wanted, alpha)).mean(-1))
 
 
+def _prediction(probs: Tensor, logits: Tensor, factors: Tensor) -> Tensor:
+    """Of the classes that the clip or rounding may have tied, the first with the largest Σ factor · e^u."""
+    is_tied = probs >= probs.amax(-1, keepdim=True) * (1 - 1e-15)
+    terms = logits.clamp(-1e30, 1e30)
+    if terms.shape[-2] > 1:
+        terms = terms + factors.log().unsqueeze(-1)
+    largest = terms.amax(-2)
+    evidence = largest + (terms - largest.unsqueeze(-2)).exp().sum(-2).log()
+    return torch.where(is_tied, evidence, -math.inf).argmax(-1)
+
+
 def mixture_uncertainty(
     logits: Tensor,
     scale: Tensor | None,
@@ -102,17 +116,20 @@ def mixture_uncertainty(
     clip: float,
     center: bool,
 ) -> tuple[Tensor, ...]:
-    alpha = head_concentrations(logits, member_scale, scale, prior, activation, clip, center)
+    logits = _head_logits(logits, member_scale, center)
+    alpha = concentration_of(logits, scale, prior, activation, clip)
     w, p, strengths = member_weights(weights, alpha), normalized(alpha), alpha.sum(-1)
     mean = mix(w, p)
-    probs = gated(mean, gate)
+    probs = at_most(gated(mean, gate), 1)
     information = (g(alpha).sum(-1) - g(strengths)) / strengths
     epistemic = never_negative((w * (categorical_kl(p, mean.unsqueeze(-2)) + information)).sum(-1))
     total = shannon_entropy(mean)
     strength = (w * strengths).sum(-1)
-    confidence, prediction = probs.detach().max(-1)
+    confidence = probs.detach().amax(-1)
+    prediction = _prediction(probs.detach(), logits.detach(), (w / strengths).detach())
     valid = ~confidence.isnan()
     vacuity = logits.shape[-1] * prior / strength
+    vacuity = vacuity if activation == "identity" else at_most(vacuity, 1)
     scores = (shannon_entropy(probs), total, never_negative(total - epistemic), epistemic, strength, vacuity)
     return (prediction * valid, confidence, *(nan_unless(valid, score) for score in scores), probs)
 

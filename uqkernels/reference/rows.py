@@ -12,6 +12,10 @@ def nan_unless(valid: Tensor, x: Tensor) -> Tensor:
     return x * torch.where(valid, 1.0, math.nan)
 
 
+def nan_if_negative(x: Tensor) -> Tensor:
+    return nan_unless(x >= 0, x)
+
+
 def blank(counts: Tensor, x: Tensor) -> Tensor:
     """Puts ones in the rows that do not count, so that nothing they hold reaches a gradient."""
     return torch.where(counts.reshape(counts.shape + (1,) * (x.dim() - counts.dim())), x, 1.0)
@@ -47,7 +51,7 @@ def member_weights(weights: Tensor | None, members: Tensor) -> Tensor:
     """Normalised weights [..., K] for `members` [..., K, C]."""
     if weights is None:
         weights = members.new_ones(members.shape[-2])
-    weights = nan_unless(weights >= 0, weights).expand(members.shape[:-1])
+    weights = nan_if_negative(weights).expand(members.shape[:-1])
     return weights / weights.sum(-1, keepdim=True)
 
 

@@ -73,3 +73,8 @@ def categorical_kl(p: Tensor, q: Tensor) -> Tensor:
 def never_negative(x: Tensor) -> Tensor:
     """Lifts a rounding error below zero without touching any derivative."""
     return x - x.detach().clamp(max=0)
+
+
+def at_most(x: Tensor, limit: float) -> Tensor:
+    """The same for one above `limit`."""
+    return x - (x.detach() - limit).clamp(min=0)
