@@ -22,13 +22,14 @@ def both(name):
     return getattr(ours, name), getattr(ours.losses, name, None) or getattr(ours.metrics, name)
 
 
-@pytest.mark.parametrize("name", ["DECLoss", "BetaNLL", "Entropy", "MutualInformation"])
+@pytest.mark.parametrize("name", ["DECLoss", "DERLoss", "BetaNLL", "Entropy", "MutualInformation"])
 def test_signatures_and_copies(name):
     ours, theirs = both(name)
     assert ours is not theirs
     for method in ["__init__", "forward", *(["update"] if hasattr(theirs, "update") else [])]:
         assert arguments(getattr(ours, method)) == arguments(getattr(theirs, method))
-    assert type(pickle.loads(pickle.dumps(ours()))) is type(copy.deepcopy(ours())) is ours
+    made = ours(0.01) if name == "DERLoss" else ours()
+    assert type(pickle.loads(pickle.dumps(made))) is type(copy.deepcopy(made)) is ours
 
 
 @pytest.mark.parametrize("loss_type", ["log", "mse", "digamma"])
@@ -45,6 +46,41 @@ def test_signatures_and_copies(name):
 def test_dec_loss(fused, loss_type, options, epoch):
     losses = (kind(loss_type=loss_type, **options) for kind in both("DECLoss"))
     assert_same_as_peer(*losses, EVIDENCE, TARGETS, epoch)
+
+
+def _of_raw(loss, targets, independent=False, **options):
+    from torch_uncertainty.utils.distributions import NormalInverseGamma
+
+    def call(raw):
+        dist = NormalInverseGamma(raw[0], raw[1].exp(), 1 + raw[2].exp(), raw[3].exp(), validate_args=False)
+        return loss(torch.distributions.Independent(dist, 1) if independent else dist, targets, **options)
+
+    return call
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none", None])
+@pytest.mark.parametrize("shape", [(16, 1), (16, 3), (2, 1, 4, 4)])
+def test_der_loss(fused, reduction, shape):
+    losses = (_of_raw(kind(0.3, reduction), logits(*shape).cos()) for kind in both("DERLoss"))
+    assert_same_as_peer(*losses, logits(4, *shape))
+
+
+def test_der_loss_of_an_independent_as_the_regression_routine_passes_it(fused):
+    (ours, theirs), targets = both("DERLoss"), logits(16, 1).cos()
+    assert_same_as_peer(*(_of_raw(kind(0.3), targets, True) for kind in (ours, theirs)), logits(4, 16, 1))
+    rows = _of_raw(theirs(0.3, "none"), targets)
+    assert_same_as_peer(_of_raw(ours(0.3, "none"), targets, True), lambda x: rows(x)[:, 0], logits(4, 16, 1))
+
+
+@pytest.mark.parametrize(("outputs", "independent"), [(1, False), (3, False), (1, True)])
+def test_der_loss_leaves_ignored_rows_out(fused, outputs, independent):
+    (ours, theirs), ignored = both("DERLoss"), torch.arange(16) % 3 == 0
+    targets = logits(16, outputs).cos().masked_fill(ignored[:, None], torch.nan)
+    masked = _of_raw(
+        ours(0.3), targets, independent, ignore_mask=ignored if independent else ignored[:, None]
+    )
+    kept = _of_raw(theirs(0.3), targets[~ignored])
+    assert_same_as_peer(masked, lambda raw: kept(raw[:, ~ignored]), logits(4, 16, outputs))
 
 
 def test_dec_loss_takes_mixups_targets(fused):

@@ -64,6 +64,11 @@ CASES = {
         lambda z: ((z[:, :1].transpose(0, 2), LABELS), heads(z)),
     ),
     uq.gaussian_nll: (uq.nn.GaussianNLL, {"beta": 0.5, "full": True, "reduction": "sum"}, gaussian),
+    uq.evidential_regression_loss: (
+        uq.nn.EvidentialRegressionLoss,
+        {"reg_weight": 0.3, "activation": "identity", "reduction": "sum"},
+        lambda z: ((z[:, 0], *(1 + z.exp()).unbind(1), z[:, 1].detach()), {"mask": Z[:, 0] > -1}),
+    ),
     uq.fisher8_loss: (uq.nn.Fisher8Loss, {"normalize": "point", "output_dim": 1, "full": True}, gaussian),
     uq.js_divergence: (
         uq.nn.JSDivergence,

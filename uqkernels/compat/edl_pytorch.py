@@ -1,10 +1,14 @@
-"""The classification loss of edl-pytorch, which need not be installed."""
+"""The two losses of edl-pytorch, which need not be installed."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from ..ops.dirichlet import evidential_loss
+from ..ops.regression import evidential_regression_loss
+from ._regression import broadcast_with_target
 
-__all__ = ["evidential_classification"]
+__all__ = ["evidential_classification", "evidential_regression"]
 
 
 def evidential_classification(alpha: Tensor, y: Tensor, lamb: Tensor | float = 1.0) -> Tensor:
@@ -28,3 +32,26 @@ def evidential_classification(alpha: Tensor, y: Tensor, lamb: Tensor | float = 1
         tensor(0.2000)
     """
     return evidential_loss(alpha, y, data_term="mse", kl_weight=lamb, activation="identity", prior=0.0)
+
+
+def evidential_regression(dist_params: Sequence[Tensor], y: Tensor, lamb: Tensor | float = 1.0) -> Tensor:
+    """The mean NLL of a normal-inverse-gamma, plus `lamb` times the evidence that an error had.
+
+        loss = nll + lamb · |y − γ| (2ν + α)
+
+    Args:
+        dist_params: γ, ν, α and β, each `[...]`, as the library's `NormalInvGamma` returns them.
+        y: `[...]`, the targets; they get no gradient.
+        lamb: the penalty's weight, a number or a 0-d tensor.
+
+    Returns:
+        A 0-d tensor, the mean over the points.
+
+    Example:
+        >>> import torch
+        >>> from uqkernels.compat.edl_pytorch import evidential_regression
+        >>> evidential_regression(torch.ones(4, 3), torch.ones(3))  # ln 4
+        tensor(1.3863)
+    """
+    gamma, nu, alpha, beta, y = broadcast_with_target(list(dist_params), "y", y)
+    return evidential_regression_loss(gamma, nu, alpha, beta, y, reg_weight=lamb, activation="identity")

@@ -1,23 +1,28 @@
-"""Two losses and two metrics of torch-uncertainty 0.13.
+"""Three losses and two metrics of torch-uncertainty 0.13.
 
 Each subclasses the original and replaces only its arithmetic. So the constructors and the metrics' states
 are the library's own, and its training routine, which checks for its `DECLoss`, passes ours the epoch.
 """
 
+import torch
 from torch import Tensor
+from torch.distributions import Distribution, Independent
 
 from .._extras import require
 from ..ops.common import Reduction
 from ..ops.dirichlet import evidential_loss
 from ..ops.jsd import uncertainty_decomposition
+from ..ops.regression import evidential_regression_loss
 from ..runtime.checks import check_tensor
+from ._regression import broadcast_with_target
 from .torch import GaussianNLLLoss
 
 require("torch_uncertainty", "torch-uncertainty lightning rich torchvision", __name__)
 
 from torch_uncertainty import losses, metrics  # noqa: E402
+from torch_uncertainty.utils.distributions import NormalInverseGamma  # noqa: E402
 
-__all__ = ["BetaNLL", "DECLoss", "Entropy", "MutualInformation"]
+__all__ = ["BetaNLL", "DECLoss", "DERLoss", "Entropy", "MutualInformation"]
 
 
 class DECLoss(losses.DECLoss):
@@ -70,6 +75,71 @@ class DECLoss(losses.DECLoss):
         if current_epoch is None:
             raise ValueError("current_epoch is needed, since annealing_step is set")
         return min(1.0, current_epoch / self.annealing_step)
+
+
+class DERLoss(losses.DERLoss):
+    """The loss of deep evidential regression. As in the original, the error is summed over axis 1.
+
+        loss = nll + reg_weight · ‖targets − γ‖₁ (2ν + α)
+
+    Two things differ from the original. An ignored point is left out, where there it makes the loss NaN.
+    An `Independent` gives one loss a row, where there each row's NLL meets every row's penalty: their means
+    are equal, but not their sums.
+
+    Args:
+        reg_weight: the penalty's weight.
+        reduction: "mean", "sum", or "none" (also None).
+
+    Example:
+        >>> import torch
+        >>> from torch_uncertainty.utils.distributions import NormalInverseGamma
+        >>> from uqkernels.compat.torch_uncertainty import DERLoss
+        >>> DERLoss(0.01)(NormalInverseGamma(*torch.ones(4, 3, 1)), torch.ones(3, 1))  # ln 4
+        tensor(1.3863)
+    """
+
+    def forward(self, dist: Distribution, targets: Tensor, ignore_mask: Tensor | None = None) -> Tensor:
+        """The loss of a batch.
+
+        Args:
+            dist: a `NormalInverseGamma` of `[B, D, ...]`, or an `Independent` of one.
+            targets: `[B, D, ...]`; they get no gradient.
+            ignore_mask: of the shape of `dist.log_prob(targets)`, bool; true where a loss is left out.
+
+        Returns:
+            A 0-d tensor, or without a reduction the shape of `dist.log_prob(targets)`.
+        """
+        base = dist.base_dist if isinstance(dist, Independent) else dist
+        if not isinstance(base, NormalInverseGamma):
+            raise TypeError(f"dist must be a NormalInverseGamma or an Independent of one, got {type(base)}")
+        parameters, events = [base.loc, base.lmbda, base.alpha, base.beta], len(dist.event_shape)
+        gamma, nu, alpha, beta, targets = broadcast_with_target(parameters, "targets", targets)
+        valid = None
+        if ignore_mask is not None:
+            valid = (~ignore_mask)[(..., *[None] * events)].expand(targets.shape)
+        has_outputs = targets.dim() > 1 and targets.shape[1] > 1
+        loss = evidential_regression_loss(
+            gamma,
+            nu,
+            alpha,
+            beta,
+            targets,
+            reg_weight=0.0 if has_outputs else self.reg_weight,
+            activation="identity",
+            mask=valid,
+            reduction="none",
+        )
+        if has_outputs:
+            error, evidence = targets.detach() - gamma, 2 * nu + alpha
+            if valid is not None:
+                error, evidence = torch.where(valid, error, 0.0), torch.where(valid, evidence, 0.0)
+            loss = loss + self.reg_weight * error.abs().sum(1, keepdim=True) * evidence
+        loss = loss.flatten(-events).sum(-1) if events else loss
+        if self.der_reduction == "mean":
+            if ignore_mask is None:
+                return loss.mean()
+            return loss.sum() / (~ignore_mask).expand(loss.shape).sum().clamp(min=1)
+        return loss.sum() if self.der_reduction == "sum" else loss
 
 
 class BetaNLL(losses.BetaNLL):

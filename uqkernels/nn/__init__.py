@@ -13,11 +13,14 @@ from .losses import (
     MixtureLoss,
     MixtureTargetKL,
 )
+from .regression import EvidentialRegressionHead, EvidentialRegressionLoss
 
 __all__ = [
     "DirichletKL",
     "EvidentialHead",
     "EvidentialLoss",
+    "EvidentialRegressionHead",
+    "EvidentialRegressionLoss",
     "FeatureDensity",
     "Fisher8Loss",
     "GaussianNLL",

@@ -14,6 +14,16 @@ from ..ops.results import EvidentialUncertainty, EvidentialUncertaintyWithProbs
 from ..runtime.checks import check_axis, check_tensor, integer, number
 
 
+def _along_dim(layer: nn.Module, features: Tensor, in_features: int, dim: int) -> Tensor:
+    check_tensor("features", features)
+    check_axis("dim", dim, "features", features)
+    if features.shape[dim] != in_features:
+        raise ValueError(
+            f"features must have size {in_features} along dim={dim}, got shape {list(features.shape)}"
+        )
+    return layer(features.movedim(dim, -1)).movedim(-1, dim)
+
+
 class _Head(KeepsSettings):
     _UNCOMPARED = ("dim",)
     center = False  # of a head that was pickled before there was such a setting
@@ -48,16 +58,6 @@ class _Head(KeepsSettings):
 
     def _evidence(self) -> dict[str, Any]:
         return {"activation": self.activation, "prior": self.prior, "clip": self.clip, "center": self.center}
-
-    def _along_dim(self, layer: nn.Module, features: Tensor) -> Tensor:
-        check_tensor("features", features)
-        check_axis("dim", self.dim, "features", features)
-        if features.shape[self.dim] != self.in_features:
-            raise ValueError(
-                f"features must have size {self.in_features} along dim={self.dim}, "
-                f"got shape {list(features.shape)}"
-            )
-        return layer(features.movedim(self.dim, -1)).movedim(-1, self.dim)
 
     def extra_repr(self) -> str:
         prior = self._initial_prior if self.log_prior is None else "learned"
@@ -113,7 +113,7 @@ class EvidentialHead(_Head):
         Returns:
             `[..., C]`.
         """
-        return self._along_dim(self.linear, features)
+        return _along_dim(self.linear, features, self.in_features, self.dim)
 
     def loss(self, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
         """`uqkernels.evidential_loss` with this head's settings.
@@ -200,8 +200,9 @@ class MixtureHead(_Head):
         Returns:
             The logits `[..., K, C]`, and the weights `[..., K]` in at least float32.
         """
-        logits = self._along_dim(self.linear, features).unflatten(self.dim, (self.num_heads, -1))
-        scores = self._along_dim(self.router, features)
+        logits = _along_dim(self.linear, features, self.in_features, self.dim)
+        logits = logits.unflatten(self.dim, (self.num_heads, -1))
+        scores = _along_dim(self.router, features, self.in_features, self.dim)
         # In float16 a small weight would round to 0, and its head would never learn again.
         return logits, scores.softmax(self.dim, dtype=torch.promote_types(scores.dtype, torch.float32))
 
