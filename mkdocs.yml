@@ -12,6 +12,7 @@ nav:
       - Classification: docs/classification.md
       - Segmentation: docs/segmentation.md
       - Language models: docs/language_models.md
+      - Ensembles: docs/ensembles.md
       - Regression: docs/regression.md
       - Many devices: docs/distributed.md
   - Methods:

@@ -72,6 +72,20 @@ def test_mc_dropout():
     assert 0 < 4 * known.aleatoric.mean() < blended.aleatoric.mean()
 
 
+def test_augmenting_a_volume_takes_the_same_memory_for_4_members_and_40():
+    names = run("volume_augmentation.py")
+    torch.manual_seed(0)
+    model, (volume, _) = names["trained_unet"](steps=1), names["scan"](32)
+
+    def measured(way, count):
+        torch.manual_seed(0)
+        return names["with_peak_megabytes"](names[way], names["members"](model, volume, count))
+
+    (few, few_peak), (_, many_peak) = measured("streamed", 4), measured("streamed", 40)
+    assert 0 < many_peak == few_peak < 40 * few.probs.nbytes / 1e6
+    assert_close(dict(few), dict(measured("stacked", 4)[0]))
+
+
 def test_guide_example():
     result = run("guide.py")
     assert result["report"].overall > 0.8
