@@ -20,11 +20,12 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import uqkernels as uq
 from bench.measure import peak_bytes
+from bench.sharded import Collectives
 from tests.support.backends import Backend, activated
 from tests.test_docs import ROOT
 from uqkernels.registry import tensors_of
 
-from .support import Collectives, assert_same, chained_calls, randn, spread, whole
+from .support import assert_same, chained_calls, randn, spread, whole
 
 TARGET = torch.tensor([[0, 10, -100], [5, 7, 3], [4, 8, 1]])
 LINEAR = {name: call for name, call in chained_calls(TARGET, 11).items() if not name.endswith("_kl")}

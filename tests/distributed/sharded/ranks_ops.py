@@ -10,9 +10,10 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from bench.measure import peak_bytes
+from bench.sharded import Collectives
 from uqkernels.registry import CALLS, tensors_of
 
-from .support import Collectives, assert_same, chained_calls, randn, results_and_gradients, spread, whole
+from .support import assert_same, chained_calls, randn, results_and_gradients, spread, whole
 
 INF = math.inf
 NAMES = list(chained_calls(torch.zeros(1, dtype=torch.int64), 11))

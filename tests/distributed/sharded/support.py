@@ -5,7 +5,6 @@ import dataclasses
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import uqkernels as uq
 from uqkernels.registry import tensors_of
@@ -42,22 +41,6 @@ def results_and_gradients(call, *variables):
 def assert_same(sharded, plain, *variables, rtol=2e-5, atol=2e-6):
     found = results_and_gradients(lambda *x: whole(sharded(*x)), *variables)
     assert_close(found, results_and_gradients(plain, *variables), rtol=rtol, atol=atol, equal_nan=True)
-
-
-class Collectives(TorchDispatchMode):
-    """Lists the collectives that run, each as its name and the bytes that this rank puts in."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented  # so that the mode sees what a DTensor's op runs
-        name = func.name()
-        if ("c10d" in name or "_dtensor" in name) and not any(x in name for x in ("wait", "wrap")):
-            self.calls.append((name.partition("::")[2], sum(x.nbytes for x in tensors_of(args[0]))))
-        return func(*args, **kwargs or {})
 
 
 def chained_calls(target, classes, as_they_are=False):
