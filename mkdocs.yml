@@ -40,6 +40,7 @@ nav:
       - Contributing: docs/contributing.md
       - Architecture: docs/internals/architecture.md
       - One call: docs/internals/call.md
+      - Sharding: docs/internals/sharding.md
       - Decisions: docs/internals/decisions.md
       - CUDA kernels: docs/internals/cuda.md
       - Triton kernels: docs/internals/triton.md

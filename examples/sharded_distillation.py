@@ -41,7 +41,7 @@ def tensor_parallel(model, mesh):
 
 
 def fsdp(model, mesh):
-    for module in (model.up, model.down, model.head, model):
+    for module in (model.embedding, model.head, model):
         fully_shard(module, mesh=mesh)
 
 

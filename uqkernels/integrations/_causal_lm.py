@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..runtime.declaration import is_dtensor
 from ..scaling.linear_logits import LinearLogits
 
 Transform = tuple[float, float | None]  # logit_scale and softcap
@@ -32,7 +33,8 @@ def linear_logits(model: nn.Module, **inputs: Any) -> LinearLogits:
     so no other thread may run the same model meanwhile.
 
     Args:
-        model: a causal language model of `transformers`, which PEFT or DDP may wrap.
+        model: a causal language model of `transformers`, which PEFT or DDP may wrap, and `fully_shard`
+            or `parallelize_module` may have sharded.
         **inputs: its arguments. `labels` is left out, and `use_cache` is off unless a cache is given.
 
     Returns:
@@ -58,9 +60,23 @@ def linear_logits(model: nn.Module, **inputs: Any) -> LinearLogits:
     if candidates not in verified:
         verified[candidates] = _matching(candidates, given, logits, name)
     scale, softcap = verified[candidates]
+    if logits.requires_grad and any(hasattr(x, "reshard") for x in model.modules()):  # FSDP2's method
+        hidden = _AfterTheOutput.apply(hidden, logits)
     # The autocast that the head ran under may have been inside the model's forward.
     with torch.autocast(hidden.device.type, dtype, enabled=dtype in (torch.bfloat16, torch.float16)):
         return LinearLogits.from_module(hidden, head, logit_scale=scale, softcap=softcap)
+
+
+class _AfterTheOutput(torch.autograd.Function):
+    """Leads the backward pass through the model's output, with no gradient. FSDP2's own starts there."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, output: Tensor) -> Tensor:
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 def _unwrapped(model: Any) -> Any:
@@ -87,6 +103,7 @@ class _Probe(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         row = self.head(hidden[:1, :1])
+        row = row.to_local() if is_dtensor(row) else row
         known = torch.linspace(-200, 200, row.shape[-1], dtype=torch.float32, device=row.device)
         self.calls.append((hidden, row.dtype, known.expand_as(row)))
         # The row stays in the graph, where DDP looks for the parameters that were used.

@@ -64,6 +64,8 @@ def dirichlet_kl(alpha: Tensor, other: Tensor | None = None, *, dim: int = -1) -
 
         KL[Dir(α) ‖ Dir(β)] = ln Γ(S) − ln Γ(B) + Σ [ln Γ(β) − ln Γ(α) + (α − β) (ψ(α) − ψ(S))]
 
+    A `DTensor` may be sharded along its rows, its classes or both.
+
     Args:
         alpha: `[..., C]`, positive concentrations.
         other: `[..., C]` or `[C]`, positive concentrations. None means all ones.
@@ -160,6 +162,9 @@ def evidential_loss(
         "log"      −Σ y ln p                "mse"      ‖y − p‖² + Σ p (1 − p) / (S + 1)
         "brier"    ‖y − p‖²                 "digamma"  Σ y (ψ(S) − ψ(α))
 
+    A `DTensor` may be sharded along its rows, its classes or both. Soft labels and `label_smoothing`
+    redistribute it to whole rows.
+
     Args:
         logits: `[..., C]`, a tensor or `LinearLogits`.
         target: `[...]`, class indices; or `[..., C]`, floating soft labels. Each row of those is divided by
@@ -248,6 +253,9 @@ def dirichlet_uncertainty(
         α = scale · activation(logits) + prior        strength = S = Σ α        p = α / S
         total = H(p)        aleatoric = ψ(S + 1) − Σ p ψ(α + 1)        epistemic = total − aleatoric
         probs ∝ p · gate        entropy = H(probs)        vacuity = C · prior / S
+
+    A `DTensor` may be sharded along its rows, its classes or both. `return_probs` redistributes it to whole
+    rows.
 
     Args:
         logits: `[..., C]`, a tensor or `LinearLogits`.

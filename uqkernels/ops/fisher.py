@@ -48,6 +48,8 @@ def fisher_precondition(
 
         u = mean − target        v = 1 − (mean − target)² / exp(log_var)
 
+    A `DTensor` is redistributed so that every rank has all of it, since a norm may span all its points.
+
     Args:
         mean: `[...]`, the predicted means.
         log_var: `[...]`, the logarithms of the predicted variances.
@@ -98,6 +100,8 @@ def fisher8_loss(
 
     They are multiplied by the upstream gradient and not divided by the number of points. They keep
     their norm at the optimum, so decay the learning rate.
+
+    A `DTensor` is redistributed so that every rank has all of it, since a norm may span all its points.
 
     Args:
         mean: `[...]`, the predicted means.
@@ -159,6 +163,8 @@ def gaussian_nll(
     """The negative log-likelihood of a Gaussian, or its β-NLL.
 
         loss = (log_var + (target − mean)² / exp(log_var)) / 2 · exp(beta · log_var.detach())
+
+    A `DTensor` may be sharded along any axis.
 
     Args:
         mean: `[...]`, the predicted means.

@@ -68,6 +68,8 @@ def entropy(
 
         p = softmax(logits / temperature)        H(p) = −Σ p ln p
 
+    A `DTensor` may be sharded along its rows, its classes or both.
+
     Args:
         logits: `[..., C]`, a tensor or `LinearLogits`. A logit of `-inf` has probability 0.
         temperature: a positive number or a 0-d tensor, which gets no gradient.
@@ -164,6 +166,9 @@ def uncertainty_decomposition(
         p_k = softmax(logits_k / temperature)        probs = Σ_k w_k p_k
         total = H(probs)        aleatoric = Σ_k w_k H(p_k)        epistemic = Σ_k w_k KL(p_k ‖ probs)
 
+    A `DTensor` may be sharded along its rows, its classes or both. Sharded members, `return_probs` and
+    `from_logits=False` redistribute it to whole rows.
+
     Args:
         logits: `[..., K, C]`, every member's; or a list of K tensors or `LinearLogits` of `[..., C]`, with
             `member_dim=0`.
@@ -235,6 +240,8 @@ def js_divergence(
         p = softmax(p_logits / temperature)        q = softmax(q_logits / temperature)
         m = beta · p + (1 − beta) · q              loss = beta · KL(p ‖ m) + (1 − beta) · KL(q ‖ m)
 
+    A `DTensor` may be sharded along its rows, its classes or both.
+
     Args:
         p_logits: `[..., C]`: a tensor, `LinearLogits` or a `TopK`.
         q_logits: likewise, but only one side can be a `TopK`.
@@ -290,6 +297,8 @@ def kl_divergence(
         loss = Σ p ln(p / q)
 
     A row in which q is 0 where p is not gives `+inf`, and a zero gradient.
+
+    A `DTensor` may be sharded along its rows, its classes or both.
 
     Args:
         p_logits: `[..., C]`: a tensor, `LinearLogits` or a `TopK`. For the forward KL, the teacher's.

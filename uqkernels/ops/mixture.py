@@ -105,6 +105,8 @@ def mixture_loss(
         α_k = scale · activation(logits_k) + prior        p ∝ gate · Σ_k w_k α_k / Σ α_k
         loss = −Σ y ln p + kl_weight · Σ_k w_k KL[Dir(α_k) ‖ Dir(1)]
 
+    A `DTensor` that is sharded along its members or classes is redistributed to whole rows.
+
     Args:
         logits: `[..., K, C]`.
         weights: `[..., K]` or `[K]`, non-negative. None is uniform.
@@ -182,6 +184,8 @@ def mixture_target_kl(
 
         α_k = scale · activation(logits_k) + prior        t = concentration at the target, 1 elsewhere
         loss = Σ_k KL[Dir(t) ‖ Dir(α_k)] / K
+
+    A `DTensor` that is sharded along its members or classes is redistributed to whole rows.
 
     Args:
         logits: `[..., K, C]`.
@@ -294,6 +298,8 @@ def mixture_uncertainty(
         epistemic = total − aleatoric        strength = Σ_k w_k S_k        vacuity = C · prior / strength
         probs ∝ p · gate        entropy = H(probs)
 
+    A `DTensor` that is sharded along its members or classes is redistributed to whole rows.
+
     Args:
         logits: `[..., K, C]`.
         weights: `[..., K]` or `[K]`, non-negative. None is uniform.
@@ -345,6 +351,8 @@ def fisher_proxy(
     """Each head's squared gradient of the cross-entropy, which stands in for its Fisher information.
 
         proxy_k = ‖one_hot(target) − softmax(logits_k)‖²
+
+    A `DTensor` that is sharded along its members or classes is redistributed to whole rows.
 
     Args:
         logits: `[..., K, C]`.

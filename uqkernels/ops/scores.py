@@ -52,6 +52,8 @@ def token_scores(
 
         z = logits / temperature        p = softmax(z)
 
+    A `DTensor` may be sharded along its rows, its classes or both.
+
     Args:
         logits: `[..., C]`, a tensor or `LinearLogits`. A logit of `-inf` has probability 0.
         target: the classes whose `log_prob` is wanted: `[...]` for one a row, or `[..., K]` for K of them.

@@ -1,4 +1,4 @@
-"""The two passes driven by hand, outside autograd, as a chunked or sharded op has to drive them.
+"""The two passes driven by hand, outside autograd, as a chunked op has to drive them.
 
 Such a caller reuses its buffers from chunk to chunk, and divides a mean by the count of the whole batch.
 """

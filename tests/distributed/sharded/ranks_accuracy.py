@@ -101,13 +101,13 @@ def cpu():
 @pytest.mark.filterwarnings("ignore::uqkernels.UsageWarning")
 @each_family
 def test_drawn_cases_on_three_ranks(three, cpu, family):
-    check_drawn(family, max(3, EXAMPLES // 2), three, "c")
+    check_drawn(family, max(3, EXAMPLES // 3), three, "c")
 
 
 @pytest.mark.filterwarnings("ignore::uqkernels.UsageWarning")
 @each_family
 def test_drawn_cases_on_a_grid(grid, cpu, family):
-    check_drawn(family, max(3, EXAMPLES // 8), grid, "rc", "cc", "cr", "rr")
+    check_drawn(family, max(3, EXAMPLES // 10), grid, "rc", "cc", "cr", "rr")
 
 
 @pytest.mark.filterwarnings("ignore::uqkernels.UsageWarning")

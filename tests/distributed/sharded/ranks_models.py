@@ -216,6 +216,13 @@ def test_fully_shard_gathers_the_weight_once_in_the_policys_dtype(two):
     assert model.head.weight.grad.dtype == torch.float32
 
 
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
+def test_a_weight_that_fsdp_has_freed_raises(two):
+    model = fully_shard(Model(True, True), mesh=two, reshard_after_forward=True)
+    with pytest.raises(ValueError, match="its storage has been freed"):
+        uq.entropy(model(TARGET.abs() % 11))
+
+
 def test_the_example_has_the_losses_of_one_process(grid):
     distil = partial(runpy.run_path(str(ROOT / "examples/sharded_distillation.py"))["distil"], steps=3)
     expected = distil()
