@@ -60,6 +60,7 @@ bench: build-cpu .venv/has-bench bench-lm
 	$(BIN)/python -m bench.run --out bench/results/cpu.json
 	$(BIN)/python -m bench.report bench/results/cpu.json --page docs/benchmarks.md
 	$(BIN)/python -m bench.streaming --page docs/ensembles.md
+	$(BIN)/python -m bench.sharded --out bench/results/sharded.json --page docs/distributed.md
 
 # Losses from hidden states, beside TRL and Liger. An interrupted run continues.
 bench-lm: build-cpu .venv/has-bench-lm

@@ -181,7 +181,7 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=2, help="a divisor of the classes")
     parser.add_argument("--rows", type=int, default=512)
     parser.add_argument("--classes", type=int, default=128_256)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     parser.add_argument("--page", type=Path, help="a page of the manual whose tables are to be refreshed")
     arguments = parser.parse_args()

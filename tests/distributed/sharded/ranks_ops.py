@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
 
 import uqkernels as uq
+from bench import sharded as benchmark
 from bench.measure import peak_bytes
 from bench.sharded import Collectives
 from uqkernels.registry import CALLS, tensors_of
@@ -231,3 +232,11 @@ def test_errors_are_those_of_one_process(two, grid):
     z = z.detach().requires_grad_()
     with pytest.raises(RuntimeError, match="create_graph=True does not work with sharded classes"):
         torch.autograd.grad(uq.entropy(z).sum(), z, create_graph=True)
+
+
+def test_the_benchmarks_traffic_is_what_it_counts(two):
+    """Gathering sends a rank's shard to seven others. The last row is an all-reduce of 8192 × 4096 × 2 bytes."""
+    counted = {"collectives": benchmark.collectives_of(two, 8, 32), "counted_rows": 8}
+    rows = [line.split(" | ")[1:3] for line in benchmark.traffic_table(counted).splitlines()[2:]]
+    assert [count for count, _ in rows] == list("31113121")
+    assert (rows[1][1], rows[-1][1]) == (f"{7 * 8192 * 32_768 * 2 / 1e6:,.1f}", "117.4")
