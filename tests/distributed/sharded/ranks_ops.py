@@ -235,7 +235,7 @@ def test_errors_are_those_of_one_process(two, grid):
 
 
 def test_the_benchmarks_traffic_is_what_it_counts(two):
-    """Gathering sends a rank's shard to seven others. The last row is an all-reduce of 8192 × 4096 × 2 bytes."""
+    """Gathering sends a rank's shard to seven others. The last row all-reduces 8192 × 4096 × 2 bytes."""
     counted = {"collectives": benchmark.collectives_of(two, 8, 32), "counted_rows": 8}
     rows = [line.split(" | ")[1:3] for line in benchmark.traffic_table(counted).splitlines()[2:]]
     assert [count for count, _ in rows] == list("31113121")
