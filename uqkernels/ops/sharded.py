@@ -90,7 +90,7 @@ def divergence(
     top_k.check_shapes(name, top, logits_name, call.stand_in, options[0])
     logits, temperature, mask = (call.arguments[key] for key in (logits_name, "temperature", "mask"))
     classes = call.stand_in.shape[options[0]]
-    top = top_k.TopK(call.local(top.log_probs, Axes.ROW_CLASS), call.local(top.ids, Axes.ROW_CLASS))
+    top = top_k.TopK(*[call.local(x, Axes.ROW_CLASS, is_shared=True) for x in (top.log_probs, top.ids)])
     ids, log_probs = top_k.admitted_entries(name, top, classes, mask, -1, raises=False)
 
     options = call.options(reduction="none" if call.arguments["reduction"] == "none" else "sum")

@@ -1,12 +1,15 @@
 """Reads an output layer's parameters, where they say exactly what it computes."""
 
+import inspect
 import sys
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..runtime.declaration import is_dtensor
-from ..runtime.torch_private import module_hooks
+from ..runtime.torch_private import assume_constant_result, module_hooks
+
+_TENSOR_PARALLEL, _FSDP = "torch.distributed.tensor", "torch.distributed.fsdp"
 
 
 class Head(NamedTuple):
@@ -56,14 +59,19 @@ def _apply(layer: nn.Linear, x: Tensor) -> Tensor:
 def _as_parallel_input(hidden: Tensor, head: nn.Module) -> Tensor:
     """A tensor-parallel layer's hook makes a DTensor of its input. Its other one only places the logits."""
     for hook in module_hooks(head, before_forward=True):
-        if _is_from("torch.distributed.tensor", hook):
+        if _module_of(hook).startswith(_TENSOR_PARALLEL):
             result = hook(head, (hidden,))
             hidden = result[0] if isinstance(result, tuple) else result
     return hidden
 
 
-def _is_from(package: str, hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith(package)
+@assume_constant_result
+def _module_of(hook: Any) -> str:
+    """Where its code comes from. `distribute_module` wraps the functions that it is given, a user's too."""
+    if inspect.isfunction(hook) and hook.__module__.startswith(_TENSOR_PARALLEL):
+        given = inspect.getclosurevars(hook).nonlocals
+        hook = given.get("input_fn", given.get("output_fn", hook))
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
 
 
 def _check_linear(name: str, layer: Any) -> None:
@@ -74,10 +82,7 @@ def _check_linear(name: str, layer: Any) -> None:
 
 
 def _check_unchanged(name: str, layer: nn.Module) -> None:
-    if not all(
-        _is_from("torch.distributed.tensor", x) or _is_from("torch.distributed.fsdp", x)
-        for x in module_hooks(layer)
-    ):
+    if not all(_module_of(hook).startswith((_TENSOR_PARALLEL, _FSDP)) for hook in module_hooks(layer)):
         raise ValueError(f"{name} ({type(layer).__name__}) has hooks, which LinearLogits would not run")
     if "forward" in layer.__dict__:
         raise ValueError(f"{name} ({type(layer).__name__}) has a replaced forward, which would not be run")

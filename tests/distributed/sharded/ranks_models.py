@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -159,6 +159,12 @@ def test_a_sequence_parallel_head(two):
         lambda x: uq.entropy(head(x)),
         hidden,
     )
+
+
+def test_a_users_hook_on_a_parallel_head_is_refused(two):
+    head = distribute_module(nn.Linear(5, 11), two, output_fn=lambda module, logits, mesh: 2 * logits)
+    with pytest.raises(ValueError, match="has hooks"):
+        uq.LinearLogits.from_module(randn(2, 5), head)
 
 
 class Model(nn.Module):

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
 
@@ -105,6 +106,24 @@ def test_results_are_placed_as_the_rows_are(grid):
     assert uq.evidential_loss(z, target).placements == (Replicate(), Replicate())
     by_rows = uq.dirichlet_uncertainty(z, return_probs=True)
     assert (by_rows.entropy.placements, by_rows.probs.placements) == ((Shard(0), Replicate()), z.placements)
+
+
+@pytest.mark.parametrize("dims", [(0, 1), (1, 1), (0, None)])
+def test_the_gradients_of_small_inputs_are_summed_once(grid, dims):
+    ids, target = torch.tensor([[0, 5], [3, 1], [6, 2]]), torch.tensor([0, 6, 3])
+
+    def call(z, log_probs, scale, prior):
+        loss = uq.evidential_loss(z, target, scale=scale, prior=prior, kl_weight=0.5)
+        return loss, uq.kl_divergence(uq.TopK(log_probs, ids), z)
+
+    small = randn(3, 2).sigmoid().log() - 1, randn(3).exp(), torch.tensor(1.5)
+    assert_same(lambda z, *small: call(spread(z, grid, *dims), *small), call, randn(3, 7), *small)
+
+
+def test_a_mesh_dimension_of_one_rank():
+    mesh = init_device_mesh("cpu", (4, 1))
+    for name in ("top_k", "js_to_top_k", "evidential_center"):
+        assert_same_on(mesh, (0, 1), chained_calls(torch.arange(5), 7)[name], randn(2, 5, 7))
 
 
 def test_a_teacher_from_inference_mode(two):

@@ -34,7 +34,7 @@ class ShardedCall:
         """`skips` names an input that is there only for the checks."""
         stand_ins = tuple(
             [
-                _stand_in(x) if operand.axes is Axes.ALL else x
+                x._stand_in() if isinstance(x, ChunkedLogits) and operand.axes is Axes.ALL else x
                 for operand, x in zip(op.inputs, inputs, strict=True)
             ]
         )
@@ -63,6 +63,7 @@ class ShardedCall:
         self._stored = stored
 
         self._is_admitted: Tensor | None = None
+        self._complaint = ""
         self.arguments: dict[str, Any] = named
         for operand, x, stand_in in zip(op.inputs, inputs, stand_ins, strict=True):
             if operand.name == skips:
@@ -148,9 +149,17 @@ class ShardedCall:
         classes = () if self._op.pointwise else self._geometry.class_axes
         return [None if a in classes else a for a in self._geometry.axes(axes)]
 
-    def local(self, x: Tensor, axes: Axes) -> Tensor:
-        """This rank's rows of a tensor, with all that they hold along the class axis."""
-        return self._reordered(self._layout.to_local(x, self._whole_rows(axes)), self._geometry.axes(axes))
+    def local(self, x: Tensor, axes: Axes, *, is_shared: bool = False) -> Tensor:
+        """This rank's rows of a tensor, with all that they hold along the class axis.
+
+        With `is_shared`, the ranks of a row all do the same with it, and so each finds its whole gradient.
+        """
+        layout = self._layout
+        if is_shared:
+            layout = Layout(
+                layout.mesh, [None if a in self._geometry.class_axes else a for a in layout.split]
+            )
+        return self._reordered(layout.to_local(x, self._whole_rows(axes)), self._geometry.axes(axes))
 
     def labels(self, name: str, target: Tensor) -> Tensor:
         """Local ids, all in range. A row with one that was not will be NaN.
@@ -161,7 +170,6 @@ class ShardedCall:
         ignore_index = self.arguments["ignore_index"]
         is_bad = ((target < 0) | (target >= classes)) & (target != ignore_index)
         self._is_admitted = ~(is_bad if target.dim() == len(self._geometry.row_axes) else is_bad.any(-1))
-        self._complaint = ""
         if can_read(target) and is_bad.any():
             self._complaint = (
                 f"a label is out of range, so its row is NaN: {name} holds {target[is_bad][0].item()}, "
@@ -225,12 +233,8 @@ class ShardedCall:
 
     def warn_of_bad_labels(self) -> None:
         """After the last collective, since a filter may make it an error."""
-        if self._is_admitted is not None and self._complaint:
+        if self._complaint:
             warn(self._complaint)
-
-
-def _stand_in(x: Any) -> Any:
-    return x._stand_in() if isinstance(x, ChunkedLogits) else x
 
 
 def _mesh_of(inputs: Sequence[tuple[Operand, Any]]) -> Any:

@@ -38,7 +38,8 @@ class Layout:
     def to_local(self, x: Tensor, axes: AxisMap) -> Tensor:
         """This rank's part; a plain tensor counts as replicated. Ranks that share a part sum its gradient."""
         placements = self._placements(axes)
-        gradients = [Partial() if a is not None and a not in axes else p for a, p in self._with(placements)]
+        pairs = zip(self.split, placements, strict=True)
+        gradients = [Partial() if a is not None and a not in axes else p for a, p in pairs]
         is_summed = x.requires_grad and any(p.is_partial() for p in gradients)
         if not isinstance(x, DTensor):
             if not is_summed and all(p.is_replicate() for p in placements):
@@ -47,9 +48,6 @@ class Layout:
         if is_summed or x.placements != placements:
             x = x.redistribute(self.mesh, placements)
         return x.to_local(grad_placements=gradients)
-
-    def _with(self, placements: Sequence[Placement]) -> list[tuple[int | None, Placement]]:
-        return list(zip(self.split, placements, strict=True))
 
     def from_local(self, x: Tensor, axes: AxisMap, shape: Sequence[int], like: "Layout") -> Tensor:
         """The reverse, with the placements that the layout `like` would give. `shape` is the call's."""
@@ -127,6 +125,6 @@ def index_rows(hidden: Tensor, index: tuple) -> Tensor:
     """`hidden[index]`, also where the index holds plain tensors, which `DTensor` refuses."""
     if not isinstance(hidden, DTensor) or not any(isinstance(x, (Tensor, list)) for x in index):
         return hidden[index]
-    layout = Layout(hidden.device_mesh, [None] * hidden.device_mesh.ndim)
+    mesh = hidden.device_mesh
     index = tuple([x.full_tensor() if isinstance(x, DTensor) else x for x in index])
-    return layout._replicated(hidden.full_tensor()[index])
+    return DTensor.from_local(hidden.full_tensor()[index], mesh, [Replicate()] * mesh.ndim)
