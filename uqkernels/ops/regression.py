@@ -54,6 +54,8 @@ def evidential_regression_loss(
         nll = ln(π Ω / ν) / 2 + (α + 1/2) ln(1 + ν r² / Ω) + ln Γ(α) − ln Γ(α + 1/2)
         loss = nll + reg_weight · |r| (2ν + α)
 
+    A `DTensor` may be sharded along any axis.
+
     Args:
         gamma: `[...]`, the predicted means.
         nu: `[...]`, the evidence for the mean, before the activation.
@@ -100,6 +102,8 @@ def evidential_regression_uncertainty(
 
     A variance stops at 1e38, where its gradient is 0.
 
+    A `DTensor` may be sharded along any axis.
+
     Args:
         gamma: `[...]`, the predicted means.
         nu: `[...]`, the evidence for the mean, before the activation.
@@ -133,6 +137,8 @@ def gaussian_decomposition(
     With w the weights over their sum, and m = Σ_k w_k mean_k:
 
         aleatoric = Σ_k w_k exp(log_var_k)        epistemic = Σ_k w_k (mean_k − m)²
+
+    It is plain PyTorch, so beside a `DTensor` any `weights` must be one too.
 
     Args:
         mean: `[..., K]`, every member's predicted means.

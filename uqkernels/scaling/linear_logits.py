@@ -241,7 +241,6 @@ class LinearLogits(ChunkedLogits):
         return any(is_dtensor(x) for x in self._tensors())
 
     def _parts(self) -> Projection:
-        check_storage("weight", self.weight)  # FSDP2 may have freed it since
         terms = ((self.hidden, self.weight), *self.adapters)
         return Projection(terms, self.bias, self.logit_scale, self.softcap, self.dtype, self.chunk_rows)
 

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import uqkernels as uq
 from bench import sharded as benchmark
 from bench.measure import peak_bytes
 from bench.sharded import Collectives
+from uqkernels.ops import dirichlet, fisher, jsd, mixture, regression
 from uqkernels.registry import CALLS, tensors_of
 
 from .support import assert_same, chained_calls, randn, results_and_gradients, spread, whole
@@ -139,8 +141,6 @@ def test_a_teacher_from_inference_mode(two):
 
 def sharded_copy_of(name, mesh, dims, monkeypatch):
     """The registry's call, with each floating input that has the first one's shape put on the mesh."""
-    from uqkernels.ops import dirichlet, fisher, jsd, mixture
-
     ran = []
 
     def run(op, inputs, options):
@@ -152,7 +152,7 @@ def sharded_copy_of(name, mesh, dims, monkeypatch):
         ran.append(op)
         return [whole(x) for x in uq.runtime.dispatch.run(op, tuple(inputs), options)]
 
-    for module in (dirichlet, fisher, jsd, mixture):
+    for module in (dirichlet, fisher, jsd, mixture, regression):
         monkeypatch.setattr(module, "run", run)
     return ran
 
@@ -167,7 +167,27 @@ def test_every_op_takes_dtensors(grid, monkeypatch, dims):
             ops = sharded_copy_of(name, grid, dims, patch)
             assert_close(results_and_gradients(call, z), expected, rtol=2e-5, atol=2e-6, msg=name)
         ran |= set(ops)
-    assert len(ran) >= 14
+    assert len(ran) >= 18
+
+
+def test_sigmoid_scores_keep_their_shards(grid):
+    z = spread(randn(3, 4, 6), grid, 1, 2)
+    with Collectives() as collectives:
+        found = uq.uncertainty_decomposition(z, sigmoid=True, member_dim=0), uq.entropy(z, sigmoid=True)
+    assert not collectives.calls
+    assert_close(
+        whole(found[0]).total, uq.uncertainty_decomposition(whole(z), sigmoid=True, member_dim=0).total
+    )
+    assert_close(whole(found[1]), uq.entropy(whole(z), sigmoid=True))
+
+
+def test_negative_tensors_make_the_same_rows_nan(two):
+    z, target, minus = randn(3, 6), torch.tensor([0, 5, -100]), torch.tensor(-0.1)
+    weights = torch.tensor([-0.1, 1, 1, 1, 1, 1])
+    for given in ({"kl_weight": minus}, {"prior": minus}, {"class_weight": weights}, {"scale": weights[:3]}):
+        loss = partial(uq.evidential_loss, target=target, reduction="none", **given)
+        assert_close(whole(loss(spread(z, two, -1))), loss(z), equal_nan=True)
+        assert loss(z)[0].isnan()
 
 
 def test_float64_gets_the_reference_on_whole_rows(two):
