@@ -10,7 +10,8 @@ namespace uq {
 template <class Pack>
 struct Parameter {
   static constexpr float kLowestRaw = -30;
-  Pack value, shift, slope;
+  Pack value, shift;
+  Pack rise, run;  // the slope is their quotient
 
   // `origin` is where "identity" has its zero. Only α may lie on it.
   UQ_FN Parameter(Pack x, Activation activation, float origin) {
@@ -18,16 +19,17 @@ struct Parameter {
       const Pack raw = max(kLowestRaw, x) + propagate_nan(x), decay = exp(max(kUnderflow, -abs(raw)));
       value = max(0.0f, raw) + log1p_below_one(decay);
       shift = x - raw;
-      slope = select(raw > 0.0f, 1.0f, decay) * reciprocal(1.0f + decay);
+      rise = select(raw > 0.0f, 1.0f, decay), run = 1.0f + decay;
     } else {
       value = nan_unless(x >= (origin == 0 ? kSmallest : origin), x - origin) + propagate_nan(x);
       shift = 0.0f;
-      slope = 1.0f;
+      rise = run = 1.0f;
     }
   }
 
-  // The derivative of its logarithm.
-  UQ_FN Pack log_slope() const { return slope * reciprocal(max(kSmallest, value)); }
+  // Its derivative, and that of its logarithm.
+  UQ_FN Pack slope() const { return divide(rise, run); }
+  UQ_FN Pack log_slope() const { return divide(rise, max(kSmallest, run * value)); }
 };
 
 template <class Pack>
@@ -38,7 +40,7 @@ struct Parameters {
 template <class Declared, class Row>
 UQ_FN auto parameter_loader(const Row& row) {
   return [nu = row.open(Declared::kNu), alpha = row.open(Declared::kAlpha), beta = row.open(Declared::kBeta),
-          activation = row.call.options.activation](const auto& at, int64_t k) UQ_INLINE {
+          activation = row.options().activation](const auto& at, int64_t k) UQ_INLINE {
     return Parameters<typename Row::Pack>{{at.load(nu, k), activation, 0},
                                           {at.load(alpha, k), activation, 1},
                                           {at.load(beta, k), activation, 0}};
@@ -115,8 +117,8 @@ struct EvidentialRegressionLoss : PointLossOp<declared::EvidentialRegressionLoss
       const Pack penalty = reg_weight * abs(residual);
       store(grad_gamma, -t.grad_residual - reg_weight * sign * (2.0f * x.nu.value + t.alpha));
       store(grad_nu,
-            2.0f * penalty * x.nu.slope - t.grad_log_s * reciprocal(1.0f + x.nu.value) * x.nu.log_slope());
-      store(grad_alpha, (t.grad_alpha + penalty) * x.alpha_excess.slope);
+            2.0f * penalty * x.nu.slope() - t.grad_log_s * reciprocal(1.0f + x.nu.value) * x.nu.log_slope());
+      store(grad_alpha, (t.grad_alpha + penalty) * x.alpha_excess.slope());
       store(grad_beta, t.grad_log_s * x.beta.log_slope());
     };
     PointMask<Row>(row, kMask).sweep_gradients(row, step);
@@ -125,6 +127,9 @@ struct EvidentialRegressionLoss : PointLossOp<declared::EvidentialRegressionLoss
 
 struct EvidentialRegressionUncertainty : Op<declared::EvidentialRegressionUncertainty> {
   static constexpr bool kNeedsEveryRegister = true;
+  static constexpr uint32_t kPacked = operand_set(kNu, kAlpha, kBeta, kTotal, kAleatoric, kEpistemic,
+                                                  gradient(kNu), gradient(kAlpha), gradient(kBeta));
+  UQ_HOST_FN static void assume_usual(Options& options) { options.activation = Activation::kSoftplus; }
   static bool combines_lanes(const Call&) { return false; }
 
   // Each variance stops here, so that their sum is finite too.

@@ -88,6 +88,9 @@ struct StreamingUpdate : Op<declared::StreamingUpdate> {
 // It keeps the mean of 1 - p too, whose digits a mean near 1 lacks.
 struct SigmoidStreamingUpdate : Op<declared::SigmoidStreamingUpdate> {
   static constexpr bool kNeedsEveryRegister = true;
+  static constexpr uint32_t kPacked = operand_set(kLogits, kProbs, kComplement, kAleatoric, kEpistemic,
+                                                  kNewProbs, kNewComplement, kNewAleatoric, kNewEpistemic);
+  UQ_HOST_FN static void assume_usual(Options& options) { options.from_logits = true; }
   static bool combines_lanes(const Call&) { return false; }
 
   template <class Row>

@@ -40,6 +40,12 @@ def test_half_precision_gives_float32_and_equal_members_no_epistemic_part():
     assert result.epistemic.max() < 1e-25
 
 
+def test_a_members_variance_may_be_out_of_range_if_its_share_is_not():
+    mean, log_var, weights = torch.tensor([[0.0, 1e20], [0.0, 90.0], [1.0, 1e-10]])
+    result = uq.gaussian_decomposition(mean, log_var, weights, member_dim=0)
+    assert (result.aleatoric.item(), result.epistemic.item()) == pytest.approx((1.220403e29, 1e30), rel=1e-5)
+
+
 @pytest.mark.parametrize("bad", [[0.0, 0.0], [-1.0, 2.0], [float("inf"), 1.0]])
 def test_bad_weights_make_their_point_nan(bad):
     result = uq.gaussian_decomposition(*logits(2, 2, 2), torch.tensor([bad, [1.0, 3.0]]), member_dim=1)

@@ -197,7 +197,7 @@ def _through_safetensors(stream):
 
 @both_kinds
 @pytest.mark.parametrize("saved_after", [0, 2])
-def test_a_saved_stream_goes_on_bit_for_bit(sigmoid, saved_after):
+def test_a_saved_stream_goes_on(sigmoid, saved_after):
     members = [x.contiguous(memory_format=torch.channels_last) for x in logits(4, 2, 3, 4, 4)]
     options = {"sigmoid": sigmoid, "dim": 1, "temperature": 0.7}
     stream = streamed(members[:saved_after], **options)
@@ -240,8 +240,18 @@ def test_global_modes_change_nothing(name):
             torch.set_default_dtype(torch.float32)
         stream.update(members[1])
         stream.update(torch.full((4, 5), math.nan), weight=0)
-        torch.compile(stream.update, backend="eager")(members[2])
+        stream.update(members[2])
     assert_as_stacked(stream, list(members))
+
+
+def test_a_compiled_step_that_updates_is_not_compiled_for_each_member():
+    members, stream = logits(5, 4, 3), uqkernels.StreamingDecomposition()
+    step = torch.compile(lambda x: stream.update(2 * x), backend="eager")
+    step(members[0])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for member in members[1:]:
+            step(member)
+    assert_as_stacked(stream, list(2 * members))
 
 
 def test_float64_members_give_float64():

@@ -163,23 +163,25 @@ def gaussian_decomposition(
     dtype = torch.promote_types(torch.promote_types(mean.dtype, log_var.dtype), torch.float32)
     shares = _shares(weights, mean, member_dim, dtype)
 
-    def average(x: Tensor) -> Tensor:
-        return x.mean(member_dim, keepdim=True) if shares is None else (shares * x).sum(member_dim, True)
+    def average(x: Tensor, factor: Tensor | float = 1.0) -> Tensor:
+        """The share comes first, in case the product alone would overflow."""
+        return (shares * x * factor).sum(member_dim, keepdim=True)
 
     # Means near 1e6 have a rounded average that may be further off than they are apart. Their distances
     # from it are exact, though, and their own average corrects it.
     rough = average(mean.to(dtype)).detach()
     distance = mean.to(dtype) - rough
     correction = average(distance)
-    aleatoric, epistemic = average(log_var.to(dtype).exp()), average((distance - correction).square())
+    std, distance = (log_var.to(dtype) / 2).exp(), distance - correction
+    aleatoric, epistemic = average(std, std), average(distance, distance)
     fields = rough + correction, aleatoric + epistemic, aleatoric, epistemic
     return GaussianDecomposition(*[x.squeeze(member_dim) for x in fields])
 
 
-def _shares(weights: Tensor | None, mean: Tensor, member_dim: int, dtype: torch.dtype) -> Tensor | None:
+def _shares(weights: Tensor | None, mean: Tensor, member_dim: int, dtype: torch.dtype) -> Tensor | float:
     """The weights over their sum, shaped to broadcast against `mean`; NaN where one is negative."""
     if weights is None:
-        return None
+        return 1 / mean.shape[member_dim]
     _check_floating("weights", weights)
     members = mean.shape[member_dim]
     if weights.shape != mean.shape and weights.shape != (members,):

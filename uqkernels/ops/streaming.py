@@ -110,6 +110,8 @@ class StreamingDecomposition:
             logits: `[..., C]`, of the same shape for every member. Its dtype and strides may vary.
             weight: a number, at least 0. A member of weight 0 is left out.
         """
+        if torch.compiler.is_dynamo_compiling():  # it would compile anew for each member's number
+            return torch.compiler.disable(self.update)(logits, weight)
         check_tensor("logits", logits)
         weight = number("weight", weight, least=0)
         self._check_shape("logits", logits)
