@@ -74,6 +74,15 @@ def test_equal_class_weights_change_no_gradient():
     assert_same_gradients(model, model(*batch).loss, plain(*batch).loss)
 
 
+def test_a_state_dict_loads_under_other_class_weights():
+    with torch.device("meta"):
+        model = make("core", class_weight=[1, 2, 3])
+    with pytest.warns(UsageWarning, match="class_weight was None"):
+        model.load_state_dict(make("core").state_dict(), assign=True)
+    batch = pixels(*maps())
+    assert_close(model(*batch).loss, make("core", class_weight=[1, 2, 3])(*batch).loss)
+
+
 def test_it_segments_and_flags_pixels_unlike_any_class():
     options = {"dim": 1, "ignore_index": VOID, "class_weight": [1.0, 2.0, 1.0]}
     model, (x, labels) = make(**options), maps(seed=9)

@@ -182,8 +182,7 @@ class GEM(Method):
 
         virtual = variant == "fi" and chosen.virtual_outliers > 0
         self.register_buffer("outlier_pool", torch.zeros(_OUTLIER_POOL, feature_dim) if virtual else None)
-        if chosen.class_weight is not None:
-            self.register_buffer("class_weights", torch.tensor(chosen.class_weight))
+        self._place_class_weights()
         self.support = None
         if virtual or chosen.density != "off":
             self.support = FeatureDensity(
@@ -286,6 +285,16 @@ class GEM(Method):
         super().__setstate__(state)
         if self.support is not None and self.settings.density != "standardized":
             self.support.quantile = None  # which a pickle of 0.1.0 does not say
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._place_class_weights()  # which a model that was built on the meta device lacks
+
+    def _place_class_weights(self) -> None:
+        """They are a setting and no key, so that a state_dict loads under other weights or none."""
+        if self.settings.class_weight is not None:
+            weights = torch.tensor(self.settings.class_weight, device=self.format_version.device)
+            self.register_buffer("class_weights", weights, persistent=False)
 
     def _features(self, x: Any) -> Tensor:
         """`[N, D]`, or `[N, ..., D]` for maps."""
