@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES = $(shell find csrc tests/cuda/shim tests/install -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo doctor test wheel test-wheel test-install stress lint format docs bench bench-lm accuracy roofline gpu-check gpu-report build build-cpu clean
+.PHONY: demo doctor test test-slow wheel test-wheel test-install stress lint format docs bench bench-lm accuracy roofline gpu-check gpu-report build build-cpu emulator clean
 
 demo: build-cpu
 	$(BIN)/python -m uqkernels demo
@@ -12,8 +12,13 @@ doctor: build
 	$(BIN)/python -m uqkernels doctor
 
 # One thread for each worker, since the workers already fill the cores.
-test: build .venv/has-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
+test: build emulator
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# The GPU kernels' machine code, sanitizers, Triton's error bounds, and `make gpu-check` under emulation.
+test-slow: build emulator
+	$(PYTEST) -m slow $(ARGS)
 
 # Manylinux wheels in dist/, for each supported Python that is installed. They reuse the kernels of `make build`.
 # With micromamba they need only glibc 2.28, as torch's do; without it, this machine's.
@@ -86,6 +91,10 @@ build-cpu: .venv/has-demo
 
 build: .venv/has-demo
 	$(BIN)/python setup.py -q build_ext --inplace
+
+# The CUDA kernels, compiled for the host.
+emulator: .venv/has-test
+	$(BIN)/python -m tests.cuda.emulator
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -31,9 +31,9 @@ def _mixed(alpha, weights, gate):
     return mean if gate is None else F.normalize(mean * gate, p=1, dim=-1)
 
 
-def evidential_loss(logits, target, *, kl_weight, **evidence):
+def evidential_loss(logits, target, *, kl_weight, reduction, **evidence):
     assert kl_weight == 0
-    return F.cross_entropy(_alpha(logits, **evidence).log().flatten(0, -2), target.flatten())
+    return F.cross_entropy(_alpha(logits, **evidence).log().movedim(-1, 1), target, reduction=reduction)
 
 
 def mixture_loss(logits, weights, target, *, kl_weight, gate=None, reduction="mean", **evidence):
@@ -74,7 +74,7 @@ def fisher8_loss(mean, log_var, target, **defaults):
 @contextmanager
 def installed() -> Iterator[None]:
     with ExitStack() as stack:
-        for module in (gem.model, etn.model, guide.model, fisher8.model):
+        for module in (gem.model, gem.loss, gem.readout, etn.model, guide.model, fisher8.model):
             for name in vars(module).keys() & globals().keys() & set(uqkernels.__all__):
                 stack.enter_context(mock.patch.object(module, name, globals()[name]))
         yield

@@ -1,10 +1,11 @@
+import gc
 import os
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from torch.distributions import kl
 
-from tests.support.backends import BACKENDS, REFERENCE, activated
+from tests.support.backends import BACKENDS, REFERENCE, TRITON_INTERPRETED, activated
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile(
@@ -37,6 +38,17 @@ def private_kl_registry(monkeypatch):
     """Keeps a test's `register_kl` from reaching the other tests."""
     monkeypatch.setattr(kl, "_KL_REGISTRY", dict(kl._KL_REGISTRY))
     monkeypatch.setattr(kl, "_KL_MEMOIZE", {})
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name == "test_error_bounds.py" and TRITON_INTERPRETED.id in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that has been imported
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,11 +9,12 @@ import subprocess
 import pytest
 
 from bench import paths, roofline, sass
+from tests.support.calls import ONE_CLASS
 from tools import native_build
 from uqkernels.runtime.declaration import OPS
 
 NVCC = native_build.find_nvcc()
-pytestmark = pytest.mark.skipif(NVCC is None, reason="needs nvcc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(NVCC is None, reason="needs nvcc")]
 
 
 def faults(kernel, aligned):
@@ -32,15 +33,19 @@ def faults(kernel, aligned):
     return found
 
 
+def in_cpp(name):
+    return name.title().replace("_", "")
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_every_kernel_is_clean(architecture):
     kernels = {roofline.variant_of(kernel): kernel for kernel in roofline.shipped(architecture)}
     passes = sum(1 + op.differentiable for op in OPS.values())
     # Three accesses for any dtype, three more for each of three dtypes, and the kernel that ends a reduction.
     assert len(kernels) == 3 * passes + 9 * 2 * len(roofline.OPS) + 1
-    aligned = {variant for variant in kernels if variant and variant.access != "strided4"}
+    aligned = {v for v in kernels if v and v.access != "strided4" and v.op != in_cpp(ONE_CLASS)}
     assert {v: found for v, kernel in kernels.items() if (found := faults(kernel, v in aligned))} == {}
-    streamed = {name.title().replace("_", "") for name in roofline.OPS}
+    streamed = set(map(in_cpp, roofline.OPS))
     assert {v: k.registers for v, k in kernels.items() if v and v.op in streamed and k.registers > 128} == {}
 
 

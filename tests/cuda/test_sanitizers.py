@@ -10,6 +10,8 @@ from tests.cuda import emulator
 from tests.support import sanitizers
 from tools import native_build
 
+pytestmark = pytest.mark.slow
+
 # Each is a file, a piece of its source, that piece with a fault that an environment variable switches on,
 # and what the failure must say.
 FAULTS = {

@@ -9,7 +9,7 @@ import uqkernels as uq
 from tests.cuda import emulator
 from tests.cuda.exercise import PIPELINED, exercise
 from tests.support.backends import EMULATED_CUDA, activated
-from tests.support.calls import CALLS, every_call, logits, outputs_and_gradient, total_of
+from tests.support.calls import CALLS, ONE_CLASS, every_call, logits, outputs_and_gradient, total_of
 
 
 def test_every_op_reaches_every_schedule():
@@ -27,7 +27,7 @@ def test_every_op_reaches_every_schedule():
     for backward in (False, True):
         reached = [s for name, back, s in schedules if (name, back) == ("mixture_uncertainty", backward)]
         assert {kind for kind, matches in kinds.items() if any(map(matches, reached))} == kinds.keys()
-    for name, backward in {(name, backward) for name, backward, _ in schedules}:
+    for name, backward in {(name, backward) for name, backward, _ in schedules if name != ONE_CLASS}:
         reached = [s for other, back, s in schedules if (other, back) == (name, backward)]
         wanted = {"aligned_rows", "unaligned_rows", "planes"} if name in PIPELINED else {"float4", "packed8"}
         assert {s["access"] for s in reached} >= {*wanted, "strided4"}, name
@@ -120,9 +120,9 @@ def test_only_a_pass_with_a_grid_barrier_is_cooperative(learns_prior, wanted):
     assert all(emulator.schedule_of(call)["split"] > 1 for call in launched)
 
 
-@every_call
-def test_a_refused_cooperative_launch_falls_back_to_a_block_a_row(call):
-    z = logits(1, 3, 40_000)
+@pytest.mark.parametrize("name", [name for name in CALLS if name != ONE_CLASS])
+def test_a_refused_cooperative_launch_falls_back_to_a_block_a_row(name):
+    call, z = CALLS[name], logits(1, 3, 40_000)
     with activated(EMULATED_CUDA) as launched:
         wanted = outputs_and_gradient(call, z)
         with emulator.changed("shim_refuses_cooperation", 1):

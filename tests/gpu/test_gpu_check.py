@@ -38,6 +38,7 @@ def python_step(name, code, **options):
     return Step(name, [sys.executable, "-c", code], **options)
 
 
+@pytest.mark.slow
 def test_the_demo_and_the_tests(tmp_path):
     chosen = ["demo", "cuda-tests", "triton-tests", "compile-tests", "memory-tests", "sanitizers"]
     summary = emulate(tmp_path, "--stages", *chosen, "--sanitizer", STAND_INS / "compute-sanitizer")
@@ -48,6 +49,7 @@ def test_the_demo_and_the_tests(tmp_path):
     assert b"passes agree with the reference" in archived(tmp_path, "sanitizers/memcheck-cuda-0.log")
 
 
+@pytest.mark.slow
 def test_the_measurements_and_their_page(tmp_path):
     out, page = tmp_path / "out", tmp_path / "page.md"
     chosen = ["benchmark", "baselines", "language-models", "sweep", "ncu"]
@@ -71,6 +73,7 @@ def test_the_measurements_and_their_page(tmp_path):
     assert report.load(tmp_path / "gpu.json") == report.load(out / results.ARCHIVE)
 
 
+@pytest.mark.slow
 def test_the_recipes_are_recorded(tmp_path):
     pytest.importorskip("timm")
     sizes = {"cifar10/train_10k": 1020, "cifar10/test_5k": 4, "cifar100/train_lt100": 9, "cifar100/test": 30}

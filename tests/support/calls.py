@@ -7,6 +7,8 @@ from uqkernels.registry import CALLS, tensors_of
 from uqkernels.runtime.declaration import OPS
 
 WITHOUT_GRADIENT = tuple(name for name, op in OPS.items() if not op.differentiable)
+# A row is one number of each member, so there is no vector to load and no row to split.
+ONE_CLASS = "sigmoid_decomposition"
 
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 _differentiable = {name: call for name, call in CALLS.items() if name not in WITHOUT_GRADIENT}

@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from triton.language import core
 from triton.runtime import interpreter
 
 from uqkernels.triton_kernels import launch
@@ -151,6 +152,30 @@ def gpu_arithmetic():
     )
 
 
+def _by_type_names(function):
+    """Caches a function of Triton's types, which cannot all be hashed."""
+    known = {}
+
+    def cached(*types):
+        key = tuple([each.name for each in types])
+        if key not in known:
+            known[key] = function(*types)
+        return known[key]
+
+    return cached
+
+
+@_by_type_names
+def _tensor_attributes(type, init=core.tensor.__init__):
+    tensor = object.__new__(core.tensor)
+    init(tensor, None, type)
+    return vars(tensor)
+
+
+def _init_tensor(tensor, handle, type):
+    vars(tensor).update(_tensor_attributes(type), handle=handle)
+
+
 @contextmanager
 def quickened():
     """Spares work that changes no result."""
@@ -175,6 +200,12 @@ def quickened():
     with (
         mock.patch.object(interpreter.InterpretedFunction, "__call__", call),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_index),
+        # Most of its time goes into building the same few types and shapes again.
+        mock.patch.object(interpreter, "_get_np_dtype", _by_type_names(interpreter._get_np_dtype)),
+        mock.patch.object(
+            core.block_type, "with_element_ty", _by_type_names(core.block_type.with_element_ty)
+        ),
+        mock.patch.object(core.tensor, "__init__", _init_tensor),
         mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
     ):
         yield

@@ -6,18 +6,19 @@ import os
 import pytest
 import torch
 
+from tests.support.calls import ONE_CLASS
 from tests.triton import offline
 from tests.triton.faults import LaidOut, Planted
 from tests.triton.layouts import ReplicatedTile
 from tests.triton.workloads import KERNELS, SHAPES, Shape, Workload
 from uqkernels.runtime.declaration import OPS
 
+pytestmark = pytest.mark.slow
+
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ALIGNED = ("wide", "medium")
 # They read partial sums, a few numbers for each program of the launch before.
 FINISHING = ("write_total", "fisher8_loss_forward")
-# A row is one number of each member, so a thread has no vector to load.
-ONE_CLASS = ("sigmoid_decomposition_forward", "sigmoid_decomposition_backward")
 # test_schedules.py compiles these for sm_90.
 TUNED = (
     "dirichlet_kl",
@@ -33,10 +34,11 @@ MOST_INSTRUCTIONS = 10_000
 
 
 def findings(code, aligned):
+    has_vectors = aligned and not code.name.startswith((*FINISHING, ONE_CLASS))
     checks = {
         "spills": code.spills,
         "float64": code.float64,
-        "narrow loads": aligned and not code.wide_loads and code.name not in (*FINISHING, *ONE_CLASS),
+        "narrow loads": has_vectors and not code.wide_loads,
         "bloated": code.instructions > MOST_INSTRUCTIONS,
     }
     return [name for name, failed in checks.items() if failed]

@@ -8,6 +8,8 @@ from tests.triton.faults import Planted
 from tests.triton.test_compiled import findings
 from tests.triton.workloads import Shape, Workload
 
+pytestmark = pytest.mark.slow
+
 # For each, the most instructions a bfloat16 class, forward plus backward. A divergence has two logits.
 BUDGETS = {
     "dirichlet_kl": 75,
