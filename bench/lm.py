@@ -7,6 +7,7 @@ interrupted continues where it stopped.
 import argparse
 import importlib.util
 import json
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -31,6 +32,7 @@ SHAPES = {  # tokens, width, classes; the cheapest first
 DTYPES = {"cpu": ("float32", "bfloat16"), "cuda": ("bfloat16",), "tiny": ("float32",)}
 TORCH_CHUNKS = {"cpu": (256, 512, 1024), "cuda": (1024, 2048, 4096)}
 _SHORT_SECONDS, _TURNS = 4.0, 3  # a shorter step takes that many turns with the bare matmuls
+_SKIP_SECONDS = 20.0  # a peer is skipped if its time at the first shape foretells more
 
 
 class Batch(NamedTuple):
@@ -233,12 +235,17 @@ def run(options: argparse.Namespace) -> dict:
             print(*records[key].values(), flush=True)
             save(unfinished=True)
 
+    first = SHAPES[size][0]
     for shape in SHAPES[size]:
         for dtype in DTYPES[size]:
             batch = Batch.draw(shape, dtype, device)
             for op, name, loss in _contenders(options):
-                add(op, name, shape, dtype, partial(_record, loss, name, batch, device))
-    first = SHAPES[size][0]
+                find = partial(_record, loss, name, batch, device)
+                if shape != first and device == "cpu" and name not in (BARE, OURS):
+                    rivals = [x for x in records.values() if x["op"] == op and x["dtype"] == dtype]
+                    if not _is_worth_running(name, rivals, first, shape):
+                        continue
+                add(op, name, shape, dtype, find)
     long, dtype = (10 * first[0], *first[1:]), DTYPES[size][-1]
     batch = Batch.draw(long, dtype, device)
     for op in options.ops:
@@ -246,6 +253,14 @@ def run(options: argparse.Namespace) -> dict:
         add(op, LONG, long, dtype, lambda step=step: {"peak_bytes": measure.peak_bytes(step, device)})
     save(unfinished=False)
     return results
+
+
+def _is_worth_running(name: str, records: list[dict], first: tuple, shape: tuple) -> bool:
+    """At a later shape, only the peer that was fastest without stored logits, and only if it is quick."""
+    seconds = {x["name"]: x["seconds"] for x in records if tuple(x["shape"]) == first and "seconds" in x}
+    chunked = {key: value for key, value in seconds.items() if key != OURS and "stored" not in key}
+    is_best = name in chunked and chunked[name] == min(chunked.values())
+    return is_best and chunked[name] * math.prod(shape) / math.prod(first) <= _SKIP_SECONDS
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -15,7 +15,7 @@ _TITLES = {
 
 
 def plot(results: dict, path: Path) -> None:
-    """The first shape and dtype."""
+    """The first shape and dtype, at which every peer is run."""
     from matplotlib.figure import Figure
 
     timed = [x for x in results["records"] if "seconds" in x and x["name"] != LONG]
