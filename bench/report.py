@@ -73,12 +73,14 @@ def _machine(records: list[dict]) -> str:
         spread = f" ({min(found):.2f} to {max(found):.2f})" if len(found) > 1 else ""
         return f"{geometric_mean(found):.2f}{spread}" if found else ""
 
+    titles = {"bfloat16": "bfloat16", "avx2": "AVX2", "one_thread": "one thread"}
+    titles = {name: title for name, title in titles.items() if ratio(records, name)}
     rows = []
     for op in dict.fromkeys(r["op"] for r in records):
         large, wide = ([r for r in records if (r["op"], r["wide"]) == (op, flag)] for flag in (False, True))
-        cells = [ratio(large, name) for name in ("bfloat16", "avx2", "one_thread")]
+        cells = [ratio(large, name) for name in titles]
         rows.append([f"`{op}`", *cells, ratio(wide, "one_thread")])
-    return table(["op", "bfloat16", "AVX2", "one thread", "one thread, a single row"], rows)
+    return table(["op", *titles.values(), "one thread, a single row"], rows)
 
 
 def _growth(records: list[dict]) -> str:
