@@ -19,7 +19,7 @@ MODULES = [
     *(f"uqkernels.{name}" for name in ("methods", "metrics", "nn", "plot", "integrations.transformers")),
     "uqkernels.integrations.lightning",
     "uqkernels.integrations.onnx",
-    *(f"uqkernels.compat.{name}" for name in ("edl_pytorch", "liger", "torch", "torch_uncertainty")),
+    *(f"uqkernels.compat.{name}" for name in ("edl_pytorch", "liger", "torch", "torch_uncertainty", "trl")),
 ]
 WITH_SETTINGS = {
     "GEM": lambda **settings: GEM(nn.Identity(), 4, 3, **settings),

@@ -61,6 +61,30 @@ def record_methods(folder):
         _save({"model": model, "batch": batch, "results": run_method(model, batch)}, folder / f"{name}.pt")
 
 
+def record_pretrained(folder):
+    """What `save_pretrained` writes, with a rejection threshold."""
+    for name in NAMES:
+        model, batch = trained(name), batch_for(name, 6, seed=9)
+        model.fit_threshold(
+            [batch_for(name, seed=8)], "std" if name == "fisher8" else "confidence", coverage=0.5
+        )
+        model.save_pretrained(folder / name)
+        rejected = {"rows": model.rejects(model.predict(batch[0]))}
+        _save({"batch": batch, "rejected": rejected, **run_method(model, batch)}, outputs_file(folder / name))
+
+
+def record_streams(folder):
+    """The state after two members, and the result after a third."""
+    *members, last = logits(3, 6, 5).unbind()
+    for name, options in {"softmax": {"temperature": 2.0}, "sigmoid": {"sigmoid": True}}.items():
+        stream, path = uq.StreamingDecomposition(**options), folder / f"{name}.pt"
+        for member in members:
+            stream.update(member)
+        _save(stream.state_dict(), path)
+        stream.update(last)
+        _save({"options": options, "last": last, "result": dict(stream.compute())}, outputs_file(path))
+
+
 def _modules():
     """Each with its inputs, and with settings that are not the defaults."""
     z, labels = logits(6, 3, 5), torch.arange(6) % 5
@@ -68,6 +92,8 @@ def _modules():
     heads, positive = z.clone().requires_grad_(), b.detach().exp().requires_grad_()
     annealing = uq.nn.KLAnnealing(10, cap=0.5)
     annealing.seek(4)
+    density, classes = uq.nn.FeatureDensity(5, 3, cap_quantile=None), torch.arange(60) % 3
+    density.fit([(logits(60, 5), classes)])
     return [
         (annealing, ()),
         (uq.nn.DirichletKL(dim=0), (positive,)),
@@ -80,6 +106,10 @@ def _modules():
         (uq.nn.GaussianNLL(beta=0.5, full=True), (a, b, c.detach())),
         (uq.nn.Fisher8Loss(output_dim=1), (a, b, c.detach())),
         (uq.nn.JSDivergence(beta=0.3, temperature=2.0), (a, b)),
+        (uq.nn.KLDivergence(temperature=2.0), (a, b)),
+        (uq.nn.EvidentialRegressionLoss(reg_weight=0.1), (a, b, c, positive, z[:, 0])),
+        (uq.nn.EvidentialRegressionHead(5, 2), (a,)),
+        (density, (2 * a.detach(),)),
         (uq.nn.EvidentialHead(5, 4, learn_prior=True), (a,)),
         (uq.nn.MixtureHead(5, 4, 2, activation="relu"), (a,)),
         (uq.methods.ResidualMLP(5, 4), (a,)),
@@ -109,6 +139,9 @@ def record_results(folder):
     results = [
         uq.mixture_uncertainty(z, member_dim=1, return_probs=True),
         uq.uncertainty_decomposition(z, member_dim=1),
+        uq.token_scores(z[:, 0], torch.arange(6) % 5, top_k=2),
+        uq.gaussian_decomposition(z, z / 2, member_dim=1),
+        uq.TopK(*z.log_softmax(-1).topk(2)),
         *(trained(name).predict(batch_for(name, 6)[0]) for name in ("gem", "guide", "fisher8")),
         uq.methods.MethodOutput(z.sum(), {"part": z.mean()}),
         uq.methods.StepReadout(z[0, 0].exp(), z[0, 1].exp()),
@@ -150,6 +183,8 @@ def main():
         record_state_dicts(folder / "state_dicts")
         record_checkpoints(folder / "checkpoints")
         record_methods(folder / "methods")
+        record_pretrained(folder / "pretrained")
+        record_streams(folder / "streams")
         record_modules(folder / "modules")
         record_results(folder / "results")
         record_programs(folder / "programs")

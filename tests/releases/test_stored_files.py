@@ -25,7 +25,7 @@ from tests.releases.stored import (
     run_method,
     run_module,
 )
-from tests.support.methods import batch_for, fixed_draws, make
+from tests.support.methods import batch_for, fixed_draws, make, refine
 
 
 @every_file("state_dicts/*.pt")
@@ -49,8 +49,9 @@ def test_a_state_dict_in_a_distributed_checkpoint_loads_whole(path, tmp_path):
 
 @every_file("state_dicts/*.pt")
 def test_fit_extends_a_finished_run(path, tmp_path):
-    model, batches, copy = make(path.stem, seed=1), [batch_for(path.stem)] * 2, shutil.copy(path, tmp_path)
-    history = uq.fit(model, batches, batches, epochs=9, checkpoint=copy, progress=False)
+    model, copy = make(path.stem, seed=1), shutil.copy(path, tmp_path)
+    batches = [batch_for(path.stem, seed=seed) for seed in range(3)]
+    history = uq.fit(model, batches[:2], batches[2:], epochs=9, checkpoint=copy, progress=False)
     assert history[:-1] == torch.load(path)["history"]
 
 
@@ -72,6 +73,25 @@ def test_a_pickled_method_predicts_and_trains(path):
     assert_reproduces(run_method(stored["model"], stored["batch"]), stored["results"])
     batches = [batch_for(path.stem)] * 2
     assert np.isfinite(uq.fit(stored["model"], batches, batches, epochs=1, progress=False)[0]["val_loss"])
+
+
+@every_file("pretrained/*")
+def test_a_pretrained_folder_loads_whole(path):
+    other, stored = make(path.name, seed=1), torch.load(outputs_file(path))
+    backbone = () if path.name == "etn" else (other.backbone,)
+    options = {"refine": refine} if path.name == "guide" else {}
+    model, batch = type(other).from_pretrained(path, *backbone, **options), stored.pop("batch")
+    rejected = {"rows": model.rejects(model.predict(batch[0]))}
+    assert_reproduces({"rejected": rejected, **run_method(model, batch)}, stored)
+
+
+@every_file("streams/*.pt")
+def test_a_saved_stream_goes_on(path):
+    stored = torch.load(outputs_file(path))
+    stream = uq.StreamingDecomposition(**stored.pop("options"))
+    stream.load_state_dict(torch.load(path))
+    stream.update(stored.pop("last"))
+    assert_reproduces({"result": stream.compute()}, stored)
 
 
 @every_file("modules/*.pt")

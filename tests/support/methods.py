@@ -18,12 +18,14 @@ def _backbone():
     return nn.Sequential(nn.Linear(FEATURES, FEATURES), nn.Tanh())
 
 
+def refine(dim):
+    return ResidualMLP(dim, 8)
+
+
 _MAKERS = {
     "gem": lambda **options: GEM(apply_spectral_norm(_backbone()), FEATURES, CLASSES, width=8, **options),
     "etn": lambda **options: ETN(FEATURES, CLASSES, width=8, samples=5, assume_finite=True, **options),
-    "guide": lambda **options: GUIDE(
-        _backbone(), FEATURES, [9, 5, 2], refine=lambda dim: ResidualMLP(dim, 8), scale=4.0, **options
-    ),
+    "guide": lambda **options: GUIDE(_backbone(), FEATURES, [9, 5, 2], refine=refine, scale=4.0, **options),
     "fisher8": lambda **options: Fisher8(_backbone(), FEATURES, 2, **options),
 }
 NAMES = tuple(_MAKERS)
