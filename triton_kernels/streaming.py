@@ -46,7 +46,8 @@ def _mean(update, old, member):
     """After thousands of members a step is often under half an ulp, and would always be rounded away. The
     dither, from -1/2 to 1/2 of an ulp, makes the rounding right on average."""
     heavy, light = _ordered(update, old, member)
-    ulp = (heavy + heavy * _ULP) - heavy
+    # In the step's direction, since the ulp below a power of two, such as 1, is half the one above.
+    ulp = (heavy + heavy * tl.where(light < heavy, -_ULP, _ULP)) - heavy
     return at_least(
         heavy + (update.light_share * (light - heavy) + update.dither * ulp), at_most(heavy, light)
     )

@@ -37,7 +37,8 @@ struct Update {
   template <class T>
   UQ_FN T mean(T old, T member) const {
     const auto [heavy, light] = ordered(old, member);
-    const T ulp = (heavy + heavy * 0x1.2p-24f) - heavy;
+    // In the step's direction, since the ulp below a power of two, such as 1, is half the one above.
+    const T ulp = (heavy + heavy * select(light < heavy, T(-0x1.2p-24f), T(0x1.2p-24f))) - heavy;
     return max(min(heavy, light), heavy + (light_share * (light - heavy) + dither * ulp));
   }
 

@@ -100,6 +100,22 @@ def test_drawn_members(backend, data, shape_and_dim, count):
     assert_as_stacked(stream, members, weights)
 
 
+@both_kinds
+def test_a_light_stream_keeps_its_share_of_a_merge(backend, sigmoid):
+    members = torch.tensor([[0.0, 0.0], [40.0, -40.0]], device=backend.device).unbind()
+    stream = streamed(members[:1], [1e-7], sigmoid=sigmoid)
+    stream.merge(streamed(members[1:], sigmoid=sigmoid))
+    assert_as_stacked(stream, members, [1e-7, 1.0])
+
+
+@pytest.mark.parametrize("before", range(1, 5))
+def test_a_negligible_member_does_not_round_a_mean_of_one_down(backend, before):
+    """Whichever dither it meets."""
+    sure, less_sure = torch.tensor([[60.0], [16.0]], device=backend.device)
+    members, weights = [*[sure] * before, less_sure, sure], [*[1.0] * before, 1e-12, 1e6]
+    assert_as_stacked(streamed(members, weights, sigmoid=True), members, weights)
+
+
 def many_members(count):
     """Each row is a regime: members that differ at random, drift, or change once, from barely to wholly."""
     generator = torch.Generator().manual_seed(0)

@@ -135,9 +135,11 @@ class StreamingDecomposition:
             self._adopt(other._state, other.count, other.weight)
             return
         theirs = {name: x.to(self._state["probs"].device) for name, x in other._state.items()}
-        share = other.weight / (self.weight + other.weight)
+        total = self.weight + other.weight
+        share = other.weight / total
         # Their mean joins as one member. The kernel takes all its entropy for aleatoric, so that is redone.
-        aleatoric = torch.lerp(self._state["aleatoric"], theirs["aleatoric"].to(self._state["probs"]), share)
+        # Not lerp, which would round the share to float32 before it takes 1 - share.
+        aleatoric = self.weight / total * self._state["aleatoric"] + share * theirs["aleatoric"]
         within, count = share * theirs["epistemic"], other.count
         mean = (theirs["probs"] / theirs["complement"]).log() if self.sigmoid else theirs["probs"]
         self._add(mean, other.weight, 1.0, self.sigmoid)

@@ -13,7 +13,7 @@ from .special import shannon_entropy
 
 def _mean(old: Tensor, member: Tensor, weight_ratio: Tensor, dither: Tensor) -> Tensor:
     mean = (weight_ratio * old + member) / (1 + weight_ratio)
-    ulp = (mean.log2().floor() - 23).exp2()
+    ulp = (mean.log2().ceil() - 24).exp2()  # at a power of two, such as 1, the smaller one below it
     return torch.maximum(mean + dither * ulp, torch.minimum(old, member))
 
 
