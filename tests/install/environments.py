@@ -119,7 +119,7 @@ class Environment:
     def run_op_tests(self, source, backends, selection, examples=4):
         """The tests themselves fail unless the backend that they name launches a kernel."""
         self.doctor()
-        self.add("hypothesis", "mpmath", "pytest")
+        self.add("hypothesis", "mpmath", "pytest", "safetensors")
         for name in ("tests", "tools"):
             shutil.copytree(source / name, self.folder / name, dirs_exist_ok=True)
         shutil.copy(source / "pyproject.toml", self.folder)  # for pytest's settings
