@@ -39,6 +39,8 @@ def test_the_portable_kernels_on_aarch64(new_environment, source):
     environment.install(source, CXX="")
     extension = environment.site_packages / f"uqkernels/_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"
     _build_client(environment.cache / "client", f"{qemu} {server}", extension)
-    # Offsets past 32 bits would send gigabytes through the pipe.
-    selection = "(cpu-baseline and not offsets_past_32_bits) or (any_number_of_threads and 3)"
+    # Offsets past 32 bits would send gigabytes through the pipe, and it returns each buffer whole, so
+    # interleaved outputs would overwrite each other.
+    left_out = "offsets_past_32_bits or buffers_of_any_strides"
+    selection = f"(cpu-baseline and not ({left_out})) or (any_number_of_threads and 3)"
     environment.run_op_tests(source, "cpu-baseline", selection)

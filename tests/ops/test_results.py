@@ -1,4 +1,4 @@
-"""The results with several fields: other libraries can walk them, and they do what they did in 0.1.0."""
+"""The results with several fields: they are mappings, and they do what they did in 0.1.0."""
 
 import copy
 import dataclasses
@@ -7,37 +7,17 @@ import pickle
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
 import uqkernels as uq
-from tests.support.calls import CALLS, logits, tensors_of
-from tests.support.methods import batch_for, make, trained
-
-Z = logits(6, 3, 5)
-
-
-def predict(name):
-    return lambda: trained(name).predict(batch_for(name, rows=6)[0])
-
-
-RESULTS = {
-    "EvidentialUncertainty": lambda: uq.dirichlet_uncertainty(Z),
-    "Decomposition": lambda: uq.uncertainty_decomposition(Z, member_dim=1, return_probs=True),
-    "GaussianDecomposition": lambda: uq.gaussian_decomposition(Z, Z, member_dim=1),
-    "TokenScores": lambda: uq.token_scores(Z, top_k=2),
-    "TopK": lambda: uq.TopK(*Z.log_softmax(-1).topk(2)),
-    **{name: predict(name) for name in ("gem", "etn", "guide", "fisher8")},
-}
+from tests.support.calls import CALLS, tensors_of
+from tests.support.methods import batch_for, make
+from tests.support.results import RESULTS, Z, assert_same
 
 
 @pytest.fixture(params=RESULTS, scope="module")
 def result(request):
     return RESULTS[request.param]()
-
-
-def assert_same(found, wanted):
-    assert type(found) is type(wanted)
-    assert_close(vars(found), vars(wanted), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -98,43 +78,10 @@ def test_it_moves_and_its_indices_stay_integers(result):
         )
 
 
-def test_libraries_rebuild_it(result):
-    from accelerate.utils import convert_to_fp32
-    from lightning_utilities import apply_to_collection
-
-    halved = result.to(torch.bfloat16)
-    assert_same(convert_to_fp32(halved), halved.to(torch.float32))
-    assert_same(apply_to_collection(result, torch.Tensor, lambda x: x[:2]), result[:2])
-
-
 def test_a_methods_output_is_walked_into_its_parts():
     output = make("gem")(*batch_for("gem"))
     moved = output.detach().to(torch.float64)
     assert (moved.loss.requires_grad, {x.dtype for x in moved.parts.values()}) == (False, {torch.float64})
-
-
-@pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
-def test_lightnings_predict_step_returns_it():
-    import lightning
-
-    class Model(lightning.LightningModule):
-        def predict_step(self, batch):
-            return uq.dirichlet_uncertainty(batch)
-
-    trainer = lightning.Trainer(accelerator="cpu", barebones=True)
-    batches = trainer.predict(Model(), DataLoader(Z, batch_size=4))
-    assert_close(vars(uq.EvidentialUncertainty.cat(batches)), vars(uq.dirichlet_uncertainty(Z)))
-
-
-def test_monais_sliding_window_blends_it():
-    from monai.inferers import sliding_window_inference
-
-    image = logits(2, 3, 12, 12)
-    for predictor in (
-        lambda x: uq.dirichlet_uncertainty(x, dim=1, return_probs=True).as_channels(),
-        lambda x: uq.uncertainty_decomposition(torch.stack([x, -x]).unsqueeze(-1) * Z[0, 0], member_dim=0),
-    ):
-        assert_close(sliding_window_inference(image, (8, 8), 3, predictor), dict(predictor(image)))
 
 
 def test_a_graph_can_take_index_and_return_it():
