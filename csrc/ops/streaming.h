@@ -38,7 +38,7 @@ struct Update {
   UQ_FN T mean(T old, T member) const {
     const auto [heavy, light] = ordered(old, member);
     // In the step's direction, since the ulp below a power of two, such as 1, is half the one above.
-    const T ulp = (heavy + heavy * select(light < heavy, T(-0x1.2p-24f), T(0x1.2p-24f))) - heavy;
+    const T reach = heavy * 0x1.2p-24f, ulp = (heavy + max(-reach, min(reach, light - heavy))) - heavy;
     return max(min(heavy, light), heavy + (light_share * (light - heavy) + dither * ulp));
   }
 
