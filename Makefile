@@ -16,7 +16,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
 test: build emulator
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# The GPU kernels' machine code, sanitizers, Triton's error bounds, and `make gpu-check` under emulation.
+# The GPU kernels' machine code, sanitizers, Triton's error bounds, `make gpu-check` under emulation, and ONNX.
 test-slow: build emulator
 	$(PYTEST) -m slow $(ARGS)
 

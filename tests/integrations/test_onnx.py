@@ -98,6 +98,7 @@ def outputs(tmp_path_factory):
     return {name: (expected[name], {k: torch.tensor(v) for k, v in found[name].items()}) for name in found}
 
 
+@pytest.mark.slow
 def test_onnxruntime_gives_the_same_results(outputs):
     """One test, so that pytest-xdist exports once."""
     expected, found = outputs["ops"]

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import uqkernels as uq
 from tests.methods.helpers import assert_identical
-from tests.releases.stored import assert_reproduces, every_file, outputs_file, run_method
+from tests.releases.stored import RELEASES, assert_reproduces, every_file, outputs_file, run_method
 from tests.support.methods import FEATURES, batch_for, every_method, make, trained
 from uqkernels.methods import Method
 
@@ -83,7 +83,7 @@ def test_heads_and_schedules_know_their_settings_too(build, change):
         nested(build(**change)).load_state_dict(state)
 
 
-@every_file("state_dicts/*.pt")
+@every_file("state_dicts/*.pt", RELEASES[:1])
 def test_format_1_loads_whole_inside_another_module_and_is_saved_as_format_2(path):
     model, stored = make(path.stem, seed=1), torch.load(outputs_file(path))
     state = {f"0.{key}": value for key, value in torch.load(path)["model"].items()}

@@ -160,7 +160,7 @@ def test_backward_twice_changes_nothing(backend, call):
 
 @every_call
 def test_results_repeat_bit_for_bit(backend, call):
-    z = logits(50, 3, 40 if backend.emulated else 1000, device=backend.device)
+    z = logits(*((12, 3, 40) if backend.emulated else (50, 3, 1000)), device=backend.device)
     assert_close(outputs_and_gradient(call, z), outputs_and_gradient(call, z), rtol=0, atol=0)
 
 

@@ -20,9 +20,9 @@ def api_of(release):
     return json.loads((release / "api.json").read_text())
 
 
-def every_file(pattern):
+def every_file(pattern, releases=RELEASES):
     """Runs a test on each release's matching files, as `path`."""
-    paths = [path for release in RELEASES for path in sorted(release.glob(pattern))]
+    paths = [path for release in releases for path in sorted(release.glob(pattern))]
     paths = [path for path in paths if not path.stem.endswith("_outputs")]
     assert paths, pattern
     return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parents[1].name}-{path.stem}")
